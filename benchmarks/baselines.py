@@ -1,0 +1,126 @@
+"""AT-VR under l-infinity in plain PyTorch: as the paper's code runs it, and as an expert would.
+
+Nothing here uses fastrobust's search. Both take the same steps of the same size as it does.
+"""
+
+import copy
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.nn.utils.fusion import fuse_conv_bn_weights
+
+
+def atvr_loss(model, points, y, lam):
+    adversarial, first, second = points
+    attack = F.cross_entropy(model(adversarial), y)
+    return attack + lam * (model(first).float() - model(second).float()).norm(dim=1).mean()
+
+
+def random_start(x, eps):
+    return (x + torch.empty_like(x).uniform_(-eps, eps)).clamp(0, 1)
+
+
+def sign_step(z, x, grad, eps, size):
+    return (z + size * grad.sign()).clamp(x - eps, x + eps).clamp(0, 1)
+
+
+def paper_search(model, x, y, eps, size, steps):
+    """One search after the other, in the model's own mode, with .backward() into the weights."""
+
+    def ascend(points, loss):
+        for _ in range(steps):
+            points = [z.detach().requires_grad_() for z in points]
+            loss(*points).backward()
+            points = [sign_step(z.detach(), x, z.grad, eps, size) for z in points]
+        return points
+
+    attack = ascend([random_start(x, eps)], lambda z: F.cross_entropy(model(z), y))
+    starts = [random_start(x, eps), random_start(x, eps)]
+    pair = ascend(starts, lambda a, b: (model(a) - model(b)).norm(dim=1).mean())
+    model.zero_grad()
+    return (*attack, *pair)
+
+
+def conv_norm_pairs(model):
+    """The names of each convolution and the BatchNorm that is registered right after it."""
+    leaves = [(name, m) for name, m in model.named_modules() if not list(m.children())]
+    return [
+        (conv, norm)
+        for (conv, first), (norm, second) in zip(leaves, leaves[1:], strict=False)
+        if isinstance(first, nn.Conv2d) and isinstance(second, nn.BatchNorm2d)
+    ]
+
+
+class TunedSearch:
+    """Eval mode, input gradients only, folded BatchNorm, channels-last, weights cast once.
+
+    Args:
+        compiled: Compile the network with its loss, and the step.
+        joined: Search the three points as one batch, which suits a GPU, instead of in turn.
+        graphed: Record the whole search, folding included, as one CUDA graph.
+    """
+
+    def __init__(self, model, eps, size, steps, dtype, *, compiled, joined, graphed=False):
+        self.model, self.settings, self.dtype = model, (eps, size), dtype
+        self.steps, self.joined, self.graphed, self.graph = steps, joined, graphed, None
+        self.pairs = conv_norm_pairs(model)
+        net = copy.deepcopy(model).eval()
+        for conv, norm in self.pairs:
+            layer = net.get_submodule(conv)
+            layer.bias = nn.Parameter(layer.weight.new_zeros(layer.out_channels))
+            net.set_submodule(norm, nn.Identity())
+        self.net = net.requires_grad_(False).to(dtype, memory_format=torch.channels_last)
+
+        def attack(z, y):
+            return F.cross_entropy(net(z.to(dtype)).float(), y, reduction="sum")
+
+        def pair(first, second):
+            return (net(first.to(dtype)).float() - net(second.to(dtype)).float()).norm(dim=1).sum()
+
+        def both(z, y):
+            logits, first, second = net(z.to(dtype)).float().chunk(3)
+            return F.cross_entropy(logits, y, reduction="sum") + (first - second).norm(dim=1).sum()
+
+        wrap = torch.compile(dynamic=False) if compiled else lambda function: function
+        self.attack, self.pair, self.both, self.step = map(wrap, (attack, pair, both, sign_step))
+
+    @torch.no_grad()
+    def fold(self):
+        live, target = self.model.state_dict(), self.net.state_dict()
+        for conv, norm in self.pairs:
+            layer, bn = self.model.get_submodule(conv), self.model.get_submodule(norm)
+            statistics = bn.running_mean, bn.running_var, bn.eps, bn.weight, bn.bias
+            folded = fuse_conv_bn_weights(layer.weight, layer.bias, *statistics)
+            live[f"{conv}.weight"], live[f"{conv}.bias"] = folded
+        for name, tensor in target.items():
+            tensor.copy_(live[name])
+
+    def ascend(self, centre, count, loss):
+        points = [random_start(centre, self.settings[0]) for _ in range(count)]
+        for _ in range(self.steps):
+            points = [z.requires_grad_() for z in points]
+            grads = torch.autograd.grad(loss(*points), points)
+            moves = zip(points, grads, strict=True)
+            points = [self.step(z.detach(), centre, grad, *self.settings) for z, grad in moves]
+        return points
+
+    def search(self, x, y):
+        self.fold()
+        x = (torch.cat([x] * 3) if self.joined else x).to(memory_format=torch.channels_last)
+        if self.joined:
+            return self.ascend(x, 1, lambda z: self.both(z, y))[0].chunk(3)
+        return (*self.ascend(x, 1, lambda z: self.attack(z, y)), *self.ascend(x, 2, self.pair))
+
+    def __call__(self, x, y):
+        if not self.graphed:
+            return self.search(x, y)
+        if self.graph is None:
+            self.inputs, self.graph = (x.clone(), y.clone()), torch.cuda.CUDAGraph()
+            self.search(*self.inputs)
+            with torch.cuda.graph(self.graph):
+                self.outputs = self.search(*self.inputs)
+        for slot, value in zip(self.inputs, (x, y), strict=True):
+            slot.copy_(value)
+        self.graph.replay()
+        return tuple(z.clone() for z in self.outputs)

@@ -1,0 +1,78 @@
+// What each instruction set's build of the kernels offers. Python checks shapes and dtypes,
+// owns every buffer named here, and documents each operation in fastrobust/ops.
+#pragma once
+
+// Standard headers come before any target pragma, so that the inline functions which the linker
+// merges across builds are compiled for the baseline instruction set.
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <vector>
+
+namespace fastrobust {
+
+using Index = std::int64_t;
+
+enum Norm : std::int32_t { kLinf = 0, kL1 = 1, kL2 = 2 };
+
+// `rows` rows of `width` floats. Row r is centred on image r % images.
+struct Balls {
+  const float* x;
+  const std::int32_t* norm;
+  const float* eps;
+  Index rows, images, width;
+};
+
+// A convolution over NHWC tensors or, when `transposed`, its input gradient. `in` and `out`
+// describe the tensors that this call reads and writes, whichever the direction.
+struct Geometry {
+  int in_c, out_c, kernel_h, kernel_w, stride, pad_h, pad_w;
+  bool transposed, winograd;
+};
+
+struct Conv {
+  Geometry g;
+  const float *x, *packed, *bias, *addend, *gate;  // The last three may be null.
+  float* out;
+  bool relu;
+  int batch, in_h, in_w, out_h, out_w;
+};
+
+struct Pointwise {
+  const float *x, *scale, *bias, *addend, *gate;  // All but x may be null.
+  float* out;
+  bool relu;
+  Index pixels, channels;
+};
+
+struct Kernels {
+  const char* name;
+  void (*start)(Balls, const std::uint32_t* keys, float* out, int threads);
+  void (*step)(Balls, const float* z, const float* grad, const float* size, const std::int32_t* k,
+               float* out, float* peak, int threads);
+  void (*topk)(const float* scores, const std::int32_t* k, float* out, Index rows, Index width,
+               int threads);
+  void (*pair)(const float* h, float* distance, float* grad, Index rows, Index width, int threads);
+  Index (*packed_size)(Geometry);
+  void (*pack)(Geometry, const float* weight, const float* scale, float* packed, int threads);
+  void (*conv)(Conv, int threads);
+  void (*pointwise)(Pointwise, int threads);
+};
+
+namespace avx512 { extern const Kernels kernels; }
+namespace avx2 { extern const Kernels kernels; }
+namespace baseline { extern const Kernels kernels; }
+
+}  // namespace fastrobust
+
+#define FR_PRAGMA(text) _Pragma(#text)
+#ifdef __clang__
+#define FR_BEGIN_TARGET(isa) \
+  FR_PRAGMA(clang attribute push(__attribute__((target(isa))), apply_to = function))
+#define FR_END_TARGET FR_PRAGMA(clang attribute pop)
+#else
+#define FR_BEGIN_TARGET(isa) FR_PRAGMA(GCC push_options) FR_PRAGMA(GCC target(isa))
+#define FR_END_TARGET FR_PRAGMA(GCC pop_options)
+#endif

@@ -1,0 +1,144 @@
+// Any convolution, as a product of gathered patches and weights.
+//
+// The input gradient of a strided convolution is computed phase by phase: the output pixels whose
+// coordinates are equal modulo the stride all use the same few taps.
+
+// One axis of a phase. Its i-th output is pixel offset + i * out_step. That pixel's t-th tap is
+// weight first_tap + t * out_step, and reads input origin + i * in_step + t * tap_step.
+struct Axis {
+  int offset, out_step, first_tap, taps, origin, in_step, tap_step;
+
+  Axis(const Geometry& g, int kernel, int pad, int phase) : offset(phase) {
+    out_step = g.transposed ? g.stride : 1;
+    first_tap = (phase + pad) % out_step;
+    taps = ceil_div(kernel - first_tap, out_step);
+    origin = g.transposed ? (phase + pad) / g.stride : -pad;
+    in_step = g.transposed ? 1 : g.stride;
+    tap_step = g.transposed ? -1 : 1;
+  }
+
+  int outputs(int size) const { return ceil_div(size - offset, out_step); }
+};
+
+// A phase's weights are [panel][depth][panel width], starting at `weights`.
+struct Phase {
+  Axis y, x;
+  Index depth, weights;
+};
+
+std::vector<Phase> phases(const Geometry& g) {
+  const int count = g.transposed ? g.stride : 1;
+  std::vector<Phase> all;
+  Index weights = 0;
+  for (int i = 0; i < count * count; ++i) {
+    const Axis y(g, g.kernel_h, g.pad_h, i / count), x(g, g.kernel_w, g.pad_w, i % count);
+    const Index depth = round_up(Index(y.taps) * x.taps * g.in_c, kLine);
+    all.push_back({y, x, depth, weights});
+    weights += depth * round_up(g.out_c, kLanes);
+  }
+  return all;
+}
+
+Index direct_size(const Geometry& g) {
+  const Phase last = phases(g).back();
+  return last.weights + last.depth * round_up(g.out_c, kLanes);
+}
+
+// Reads scaled weights from PyTorch's layout, a vector of output channels at a time.
+struct Weights {
+  Geometry g;
+  const float *values, *scale;
+
+  FR_INLINE Vec operator()(int first_out, int in, int tap) const {
+    const Index taps = g.kernel_h * g.kernel_w;
+    const Index in_stride = g.transposed ? g.out_c * taps : taps;
+    const Index out_stride = g.transposed ? taps : g.in_c * taps;
+    const int n = in < g.in_c ? std::min(kLanes, g.out_c - first_out) : 0;
+    float lanes[kLanes] = {};
+    for (int i = 0; i < n; ++i) lanes[i] = values[(first_out + i) * out_stride + in * in_stride + tap];
+    if (!scale || !n) return load(lanes);
+    return load(lanes) * (g.transposed ? splat(scale[in]) : load(scale + first_out, n));
+  }
+};
+
+void pack_direct(const Weights& weights, float* packed, int threads) {
+  const Geometry& g = weights.g;
+  const int panel = panel_width(g.out_c);
+  for (const Phase& p : phases(g)) {
+#pragma omp parallel for num_threads(threads)
+    for (int first = 0; first < g.out_c; first += panel) {
+      float* const to = packed + p.weights + first * p.depth;
+      std::fill(to + Index(p.y.taps) * p.x.taps * g.in_c * panel, to + p.depth * panel, 0.f);
+      for (int in = 0; in < g.in_c; ++in)
+        for (int v = 0; v < panel; v += kLanes)
+          for (int r = 0; r < p.y.taps; ++r)
+            for (int s = 0; s < p.x.taps; ++s) {
+              const int tap = (p.y.first_tap + r * p.y.out_step) * g.kernel_w + p.x.first_tap + s * p.x.out_step;
+              store(to + (Index(r * p.x.taps + s) * g.in_c + in) * panel + v, weights(first + v, in, tap));
+            }
+    }
+  }
+}
+
+// Writes the patch under output (i, j) of a phase as one row of A.
+FR_INLINE void gather_patch(const Conv& c, const Phase& p, Index image, int i, int j, float* row) {
+  const int channels = c.g.in_c;
+  Index k = 0;
+  for (int r = 0; r < p.y.taps; ++r)
+    for (int s = 0; s < p.x.taps; ++s, k += channels) {
+      const int y = p.y.origin + i * p.y.in_step + r * p.y.tap_step;
+      const int x = p.x.origin + j * p.x.in_step + s * p.x.tap_step;
+      const bool inside = y >= 0 && y < c.in_h && x >= 0 && x < c.in_w;
+      const Index from = ((image * c.in_h + y) * c.in_w + x) * channels;
+      if (channels % kLanes == 0) {
+        for (int n = 0; n < channels; n += kLanes) store(row + a_column(k + n), inside ? load(c.x + from + n) : Vec{});
+      } else {
+        for (int n = 0; n < channels; ++n) row[a_column(k + n)] = inside ? c.x[from + n] : 0;
+      }
+    }
+  for (; k < p.depth; ++k) row[a_column(k)] = 0;
+}
+
+constexpr Index kDirectRows = 96;
+
+void direct_task(const Conv& c, const Phase& p, Partition::Task task) {
+  const int panel = panel_width(c.g.out_c), height = p.y.outputs(c.out_h), width = p.x.outputs(c.out_w);
+  float *const a = scratch(kDirectRows * (p.depth + panel)), *const products = a + kDirectRows * p.depth;
+  Index pixels[kDirectRows];
+  for (Index t = 0; t < task.rows; ++t) {
+    const Index row = task.first_row + t, image = row / (height * width);
+    const int i = row / width % height, j = row % width;
+    gather_patch(c, p, image, i, j, a + a_row(t, p.depth));
+    pixels[t] = (image * c.out_h + p.y.offset + i * p.y.out_step) * c.out_w + p.x.offset + j * p.x.out_step;
+  }
+
+  // While multiplying, fetch this task's outputs and the next task's inputs.
+  const auto line = [&](Index row) {
+    const Index y = std::clamp<Index>(row / width % height * p.y.in_step, 0, c.in_h);
+    return std::min(row / (height * width) * c.in_h + y, Index(c.batch) * c.in_h) * c.in_w * c.g.in_c;
+  };
+  Lookahead images;
+  if (p.depth) images.add(c.x, line(task.first_row + task.rows), line(task.first_row + 2 * task.rows));
+  for (const float* tensor : {c.addend, c.gate, (const float*)c.out})
+    if (p.x.out_step == 1) images.add(tensor, pixels[0] * c.g.out_c, (pixels[task.rows - 1] + 1) * c.g.out_c);
+  images.pace(task.rows * p.depth * c.g.out_c);
+
+  const Epilogue finish{c.addend, c.gate, c.out, c.relu};
+  for (Index first = task.first_panel * panel; first < task.end_panel * panel; first += panel) {
+    multiply(a, c.packed + p.weights + first * p.depth, products, task.rows, p.depth, panel, images);
+    for (Index t = 0; t < task.rows; ++t)
+      sweep(std::min<Index>(panel, c.g.out_c - first), [&](Index v, Index n) FR_LAMBDA {
+        const Vec bias = c.bias ? load(c.bias + first + v, n) : Vec{};
+        finish(load(products + t * panel + v) + bias, pixels[t] * c.g.out_c + first + v, n);
+      });
+  }
+}
+
+void direct(const Conv& c, int threads) {
+  for (const Phase& p : phases(c.g)) {
+    const Index rows = Index(c.batch) * p.y.outputs(c.out_h) * p.x.outputs(c.out_w);
+    const Partition split(rows, ceil_div(c.g.out_c, panel_width(c.g.out_c)), kDirectRows, threads);
+#pragma omp parallel for num_threads(threads)
+    for (Index task = 0; task < split.tasks(); ++task) direct_task(c, p, split[task]);
+  }
+}

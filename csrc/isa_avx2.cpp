@@ -1,0 +1,11 @@
+#include "api.h"
+
+#ifdef __x86_64__
+FR_BEGIN_TARGET("avx2,fma")
+namespace fastrobust::avx2 {
+constexpr char kName[] = "avx2";
+constexpr int kLanes = 8, kRegisters = 16;
+#include "kernels.h"
+}  // namespace fastrobust::avx2
+FR_END_TARGET
+#endif

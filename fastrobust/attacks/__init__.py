@@ -1,0 +1,1 @@
+"""One search driver, and the attacks that configure it."""

@@ -1,0 +1,164 @@
+"""The one search loop. It runs any mix of jobs as lanes of one batch, a network pass per step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from fastrobust.attacks.goals import Misclassify, Progress
+from fastrobust.attacks.job import Found, Job
+from fastrobust.attacks.lanes import LpLanes, ThreatLanes, lp_table
+from fastrobust.engine.classifier import Classifier
+from fastrobust.engine.network import Network, searching
+from fastrobust.engine.rewrite import Forward
+from fastrobust.engine.taps import Layer
+from fastrobust.ops.noise import row_keys
+from fastrobust.threats.lp import is_fused
+
+
+@dataclass
+class _Run:
+    """A job under way, in `rows` of its lanes."""
+
+    job: Job
+    lanes: LpLanes | ThreatLanes
+    rows: slice
+    moved: Tensor
+    found: Found | None = None
+
+    def _by_sample(self, values: Tensor) -> Tensor:
+        return values[self.rows].detach().unflatten(0, (self.job.goal.lanes, -1)).transpose(0, 1)
+
+    def here(self, score: Tensor, success: Tensor) -> Found:
+        parameter = self._by_sample(self.lanes.parameter)
+        fused = isinstance(self.lanes, LpLanes)
+        image = parameter if fused else self._by_sample(self.lanes.render(self.rows.stop))
+        return Found(parameter, image, score, success, self.moved)
+
+    def record(self, progress: Progress) -> None:
+        penalty = self.lanes.penalty()
+        score = progress.score if penalty is None else progress.score - self._by_sample(penalty).sum(1)
+        here = self.here(score, progress.success)
+        self.found = self.found.better(here) if self.found and self.job.keep == "best" else here
+
+    def finish(self) -> Found:
+        assert self.found
+        unseen = self.job.iterates == self.job.steps
+        found = self.here(self.found.score, self.found.success) if unseen else self.found
+        return found._replace(moved=self.moved)
+
+
+def _begin(jobs: Sequence[Job], x: Tensor, keys: Tensor, table: Tensor) -> list[_Run]:
+    keys, fused_rows = keys.transpose(0, 1).flatten(0, 1), table.shape[1] * len(x)
+    shared = LpLanes(x, keys[:fused_rows], table) if fused_rows else None
+    runs, first = [], 0
+    for job in jobs:
+        rows, still = slice(first, first + job.goal.lanes * len(x)), x.new_zeros(len(x), dtype=torch.bool)
+        if shared and is_fused(job.threat):
+            runs.append(_Run(job, shared, rows, still))
+        else:
+            runs.append(_Run(job, ThreatLanes(x, keys[rows], job), slice(0, rows.stop - first), still))
+        first = rows.stop
+    return runs
+
+
+def _gradient(ascents: list[Progress], images: Tensor) -> Tensor:
+    ascents = [ascent for ascent in ascents if ascent.output.requires_grad]
+    if not ascents:  # The model has cut its output off from its input.
+        return torch.zeros_like(images)
+    outputs, cotangents = [a.output for a in ascents], [a.cotangent for a in ascents]
+    return torch.autograd.grad(outputs, images, cotangents, materialize_grads=True)[0]
+
+
+def _ascend(
+    jobs: Sequence[Job],
+    layers: Sequence[Layer],
+    forward: Forward,
+    samples: Sequence[Tensor],
+    shared: Sequence[Tensor],
+) -> list[Tensor]:
+    """Run jobs from start to finish without waiting for the device. Return each `Found`, flat."""
+    x, y, target, keys = samples
+    runs, results = _begin(jobs, x, keys, shared[0]), {}
+    for step in range(max(job.iterates for job in jobs)):
+        live = [run for run in runs if step < run.job.iterates]
+        blocks = {run.lanes: run.rows.stop for run in live}
+        rendered = [lanes.render(count) for lanes, count in blocks.items()]
+        images = (torch.cat(rendered) if len(rendered) > 1 else rendered[0]).detach().requires_grad_()
+        outputs = dict(zip((None, *layers), forward(images), strict=True))
+        ascents, first = [], 0
+        for run in live:
+            goal, stop = run.job.goal, first + run.job.goal.lanes * len(x)
+            progress, first = goal.measure(outputs[goal.layer][first:stop], y, target), stop
+            run.record(progress)
+            ascents += [progress] * (step < run.job.steps)
+        if ascents:
+            grads = _gradient(ascents, images).split(list(blocks.values()))
+            moved = {lanes: lanes.move(step, g) for lanes, g in zip(blocks, grads, strict=True)}
+            for run in live:
+                run.moved = run.moved | moved[run.lanes][run.rows].view(-1, len(x)).any(0)
+        results |= {id(run): run.finish() for run in live if step + 1 == run.job.iterates}
+    return [part for run in runs for part in results[id(run)]]
+
+
+def _unperturbed(job: Job) -> Job:
+    return Job(job.goal, job.threat, steps=0, random_start=False)
+
+
+def _attempt(
+    network: Network,
+    jobs: dict[int, Job],
+    batch: Sequence[Tensor],
+    seed: int,
+    positions: Tensor,
+    restart: int,
+) -> dict[int, Found]:
+    """One start of each job. `jobs` and the result are keyed by the job's number in the search."""
+    order = sorted(jobs, key=lambda n: (not is_fused(jobs[n].threat), -jobs[n].iterates))
+    ordered, x = [jobs[n] for n in order], batch[0]
+    fused = [job for job in ordered if is_fused(job.threat)]
+    streams = [(n, lane) for n in order for lane in range(jobs[n].goal.lanes)]
+    keys = torch.stack([row_keys(seed + n, positions, lane, restart) for n, lane in streams], 1)
+    keys, table = (t.to(x.device, non_blocking=True) for t in (keys, lp_table(fused, x[0].numel())))
+    structure = tuple(job.structure for job in ordered) if len(fused) == len(jobs) else None
+    ascend = partial(_ascend, ordered, network.layers)
+    parts, size = network.run(ascend, structure, len(streams), [*batch, keys], [table]), len(Found._fields)
+    return {n: Found(*parts[i * size : (i + 1) * size]) for i, n in enumerate(order)}
+
+
+def search(
+    classifier: Classifier,
+    x: Tensor,
+    jobs: Sequence[Job],
+    seed: int,
+    y: Tensor | None = None,
+    target: Tensor | None = None,
+    positions: Tensor | None = None,
+    train_mode: bool = False,
+) -> list[Found]:
+    """Run jobs on checked pixels. Job n starts from the noise that it would alone with seed + n.
+
+    Args:
+        positions: Each sample's place in its data set, which keys its noise. On the CPU.
+    """
+    y = x.new_zeros(len(x), dtype=torch.long) if y is None else y
+    batch = x, y, y if target is None else target
+    positions = torch.arange(len(x), device="cpu") if positions is None else positions
+    layers = list(dict.fromkeys(job.goal.layer for job in jobs if job.goal.layer is not None))
+    passes = sum(job.goal.lanes * job.iterates * job.restarts for job in jobs)
+    best: dict[int, Found] = {}
+    with searching(classifier, x, layers, passes, seed, train_mode) as network:
+        for restart in range(max(job.restarts for job in jobs)):
+            due = {n: job for n, job in enumerate(jobs) if restart < job.restarts}
+            # The clean image is a candidate too, and a random start may never pass through it.
+            clean = {
+                len(jobs) + n: _unperturbed(job)
+                for n, job in due.items()
+                if restart == 0 and job.keep == "best" and job.random_start and isinstance(job.goal, Misclassify)
+            }
+            for n, found in _attempt(network, due | clean, batch, seed, positions, restart).items():
+                n %= len(jobs)
+                best[n] = best[n].better(found) if n in best else found
+    return [best[n] for n in range(len(jobs))]

@@ -1,0 +1,77 @@
+"""One search's settings, and its result."""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastrobust.attacks.goals import Goal
+from fastrobust.threats.base import Threat
+from fastrobust.threats.lp import Linf
+
+
+@dataclass(frozen=True)
+class Job:
+    """Projected gradient ascent on one goal within one threat. `PGD` describes the settings."""
+
+    goal: Goal
+    threat: Threat
+    steps: int
+    step_size: float | None = None
+    schedule: str = "constant"
+    random_start: bool = True
+    restarts: int = 1
+    keep: str = "last"
+
+    @property
+    def iterates(self) -> int:
+        """How many points the network sees. The last matters only if there is a choice to make."""
+        return self.steps + (self.keep == "best" or self.restarts > 1 or self.steps == 0)
+
+    @property
+    def structure(self) -> Hashable:
+        """What a CUDA graph of this job fixes. Radii and step sizes are among its inputs."""
+        return self.goal, self.steps, self.iterates, self.random_start, self.keep
+
+    def size(self, step: int) -> float:
+        if step >= self.steps:
+            return 0.0
+        size = self.step_size
+        if size is None:
+            # The papers' share, but enough in all to cross from the centre to the edge and more.
+            share = getattr(self.threat, "step_share", Linf.step_share)
+            size = self.threat.eps * max(share, 1.25 / self.steps)
+        decay = (1 + math.cos(math.pi * step / self.steps)) / 2 if self.schedule == "cosine" else 1
+        return size * decay
+
+
+class Found(NamedTuple):
+    """Each sample's result, with `parameter` and `image` shaped (N, lanes, ...).
+
+    Attributes:
+        score: The goal's value, at the last point that the network saw if ``keep="last"``.
+        moved: Whether the sample ever had a gradient to follow.
+    """
+
+    parameter: Tensor
+    image: Tensor
+    score: Tensor
+    success: Tensor
+    moved: Tensor
+
+    def better(self, other: "Found") -> "Found":
+        """For each sample, the result that succeeded, or else scored higher; `self` on a tie."""
+        higher = (other.score > self.score) | self.score.isnan()
+        take = torch.where(other.success == self.success, higher, other.success)
+
+        def choose(mine: Tensor, theirs: Tensor) -> Tensor:
+            return torch.where(take.view(-1, *[1] * (mine.ndim - 1)), theirs, mine)
+
+        parameter = choose(self.parameter, other.parameter)
+        shared = self.image is self.parameter and other.image is other.parameter
+        image = parameter if shared else choose(self.image, other.image)
+        score, success = choose(self.score, other.score), self.success | other.success
+        return Found(parameter, image, score, success, self.moved | other.moved)

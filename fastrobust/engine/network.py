@@ -1,0 +1,173 @@
+"""Runs a search on a model by the fastest path that computes the model's own function."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fastrobust.engine import state
+from fastrobust.engine.capture import Binding, UnsupportedError
+from fastrobust.engine.classifier import Classifier
+from fastrobust.engine.plan import MismatchError, Plan, plain_forward, plan_for
+from fastrobust.engine.rewrite import Forward
+from fastrobust.engine.survey import Survey, survey
+from fastrobust.engine.taps import Layer
+from fastrobust.ops import memory
+from fastrobust.ops.backend import FallbackError, current_backend, fast_module
+
+# Capture takes a second or two. A search with fewer multiplications than this in its forward
+# passes takes about a tenth of a second on the plain path, and stays there.
+SMALL_SEARCH = 5 * 10**9
+
+_searches: ContextVar[int] = ContextVar("searches", default=1)
+
+# Takes the network, tensors with a row per sample, and other tensors. Gives a row per sample.
+Search = Callable[[Forward, Sequence[Tensor], Sequence[Tensor]], list[Tensor]]
+
+
+@contextmanager
+def repeated(searches: int) -> Iterator[None]:
+    """Announce that about this many like searches will share the cost of a capture."""
+    token = _searches.set(searches)
+    try:
+        yield
+    finally:
+        _searches.reset(token)
+
+
+def preferred_layout(facts: Survey, images: Tensor) -> Tensor:
+    """Images in the order that makes PyTorch's convolutions fastest, if the model takes it."""
+    if facts.channels_last and current_backend() != "reference":
+        return images.to(memory_format=torch.channels_last)
+    return images
+
+
+def _padded(rows: Tensor) -> Tensor:
+    """Repeat the first row up to a round number of rows, so that few graphs serve every size."""
+    grain = max(1 << max(len(rows).bit_length() - 3, 0), 8)
+    missing = -len(rows) % grain
+    return torch.cat([rows, rows[:1].expand(missing, *rows.shape[1:])]) if missing else rows
+
+
+@dataclass(frozen=True)
+class Network:
+    """A model held in one mode, with constant weights. `searching` makes one."""
+
+    classifier: Classifier
+    layers: Sequence[Layer]
+    facts: Survey
+    fast: tuple[Plan, Binding] | None
+
+    def forward(self, samples: int) -> Forward:
+        """From lanes of `samples` images each to the logits and the tapped layers."""
+        if self.fast:
+            return self.fast[0].rewritten.forward(self.fast[1])
+        plain = plain_forward(self.classifier, self.layers)
+
+        def forward(images: Tensor) -> list[Tensor]:
+            images = preferred_layout(self.facts, images)
+            if self.facts.independent:
+                return plain(images)
+            lanes = map(plain, images.split(samples))
+            return [torch.cat(parts) for parts in zip(*lanes, strict=True)]
+
+        return forward
+
+    def chunks(self, samples: int, lanes: int) -> int:
+        """Into how many parts a CPU should split a batch.
+
+        Small parts keep activations in cache, but every part reads all the weights again, so a
+        part's widest layer is made about as large as the weights.
+        """
+        if not self.facts.independent:
+            return 1
+        weights = sum(p.numel() for p in self.classifier.module.parameters())
+        rows = max(max(weights, 1 << 20) // self.facts.widest, 16)
+        return min(-(-samples * lanes // rows), samples)
+
+    def run(
+        self,
+        search: Search,
+        key: Hashable | None,
+        lanes: int,
+        samples: Sequence[Tensor],
+        shared: Sequence[Tensor],
+    ) -> list[Tensor]:
+        """Run a search over a batch: in parts on a CPU, as one CUDA graph on a GPU.
+
+        Args:
+            key: Names everything but tensors that `search` depends on. None if it may wait for
+                the GPU or is otherwise unfit for a CUDA graph.
+        """
+        count, device = len(samples[0]), samples[0].device
+        if device.type == "cpu":
+            forward = self.forward(count)
+            split = (t.tensor_split(self.chunks(count, lanes)) for t in samples)
+            results = [search(forward, part, shared) for part in zip(*split, strict=True)]
+            return [torch.cat(parts) for parts in zip(*results, strict=True)]
+        graphs = self.fast[0].graphs if self.fast else None
+        if not self.fast or not graphs or key is None or torch.cuda.is_current_stream_capturing():
+            return search(self.forward(count), samples, shared)
+
+        def whole(*inputs: Tensor) -> list[Tensor]:  # Folding is recorded too: it reads live weights.
+            return search(self.forward(count), inputs[: len(samples)], inputs[len(samples) :])
+
+        binding = self.fast[1]
+        weights = (t for i, t in enumerate(binding.inputs) if i != binding.images)
+        addresses = tuple(t.data_ptr() for t in weights if isinstance(t, Tensor))
+        key = key, addresses, state.arithmetic(device)
+        return [out[:count] for out in graphs.run(whole, key, [*map(_padded, samples), *shared])]
+
+
+def choose_path(
+    classifier: Classifier, x: Tensor, layers: Sequence[Layer], passes: float, train_mode: bool
+) -> tuple[Network, str]:
+    """The network for a search, and the reason if it takes the plain path."""
+    facts, fast, reason = survey(classifier, x, layers), None, ""
+    work = facts.products * len(x) * passes * _searches.get()
+    if train_mode:
+        facts, reason = replace(facts, independent=False, random=True), "the search is in train mode"
+    elif fast_module(x.device) is None:
+        reason = "the reference backend is in use, or there are no kernels for this device"
+    elif not facts.independent:
+        reason = "its output for one image depends on the rest of the batch"
+    elif work < SMALL_SEARCH and current_backend() != "fast":
+        reason = "the search is too small to repay a capture"
+    else:
+        try:
+            fast = plan_for(classifier, x, layers)
+        except UnsupportedError as error:
+            reason = str(error)
+            facts = replace(facts, independent=not isinstance(error, MismatchError))
+    return Network(classifier, layers, facts, fast), reason
+
+
+@contextmanager
+def searching(
+    classifier: Classifier,
+    x: Tensor,
+    layers: Sequence[Layer],
+    passes: int,
+    seed: int,
+    train_mode: bool = False,
+) -> Iterator[Network]:
+    """Hold a model for a search that takes `passes` passes of each image in `x`.
+
+    The model is left as it was found. `seed` serves any randomness of its own.
+    """
+    with ExitStack() as stack:
+        stack.enter_context(state.differentiable())
+        if train_mode:
+            stack.enter_context(state.buffers_restored(classifier.module))
+        else:
+            stack.enter_context(state.mode(classifier.module, training=False))
+        network, reason = choose_path(classifier, x, layers, passes, train_mode)
+        if reason and current_backend() == "fast":
+            raise FallbackError(f"The model cannot take the fast path, because {reason}.")
+        if network.facts.random:
+            stack.enter_context(state.seeded(seed, x.device))
+        stack.enter_context(memory.recycling())
+        yield network

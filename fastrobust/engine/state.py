@@ -1,0 +1,106 @@
+"""Temporary changes to a model's or PyTorch's state, each undone on exit."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from fastrobust.checks import check_choice, check_count
+
+
+@contextmanager
+def mode(model: nn.Module, training: bool) -> Iterator[None]:
+    """Put the whole model in one mode, then give each submodule its own back."""
+    before = [(module, module.training) for module in model.modules()]
+    if all(was == training for _, was in before):
+        yield
+        return
+    try:
+        model.train(training)
+        yield
+    finally:
+        model.train(before[0][1])  # An overridden train() may do more than set the flag.
+        for module, was in before:
+            if module.training != was:
+                module.training = was
+
+
+@contextmanager
+def buffers_restored(model: nn.Module) -> Iterator[None]:
+    saved = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    try:
+        yield
+    finally:
+        for buffer, values in saved:
+            buffer.data.copy_(values)
+
+
+@contextmanager
+def differentiable() -> Iterator[None]:
+    """Allow gradients in any mode of the caller's, and keep casts out of autocast's cache."""
+    cached = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            yield
+    finally:
+        torch.set_autocast_cache_enabled(cached)
+
+
+@contextmanager
+def exact(device: torch.device) -> Iterator[None]:
+    """Full float32: no autocast, and no TF32, whose error flips labels near the boundary."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        if device.type == "cuda":
+            backends: Any = torch.backends
+            for setting in (backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul):
+                stack.callback(setattr, setting, "fp32_precision", setting.fp32_precision)
+                setting.fp32_precision = "ieee"
+        yield
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed the global generators that a model on this device draws from, for this block only."""
+    gpus = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(gpus, device_type="cuda"):
+        torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            with torch.cuda.device(gpu):
+                torch.cuda.manual_seed(seed)
+        yield
+
+
+def resolve_seed(seed: int | None) -> int:
+    """The given seed, or else one from the global generator, so that torch.manual_seed governs."""
+    if seed is None:
+        return int(torch.randint(2**62, (), device="cpu"))
+    return check_count("seed", seed, least=0) % 2**63
+
+
+def resolve_precision(precision: str, device: torch.device) -> str:
+    """``"auto"`` is bf16 on a GPU that has it, and fp32 elsewhere."""
+    check_choice("precision", precision, ("auto", "fp32", "bf16"))
+    if precision != "auto":
+        return precision
+    has_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    return "bf16" if has_bf16 else "fp32"
+
+
+def autocast(precision: str, device: torch.device) -> AbstractContextManager:
+    return torch.autocast(device.type, torch.bfloat16, enabled=precision == "bf16")
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+
+
+def arithmetic(device: torch.device) -> tuple:
+    """The global settings that decide which kernels a GPU pass launches."""
+    backends: Any = torch.backends
+    tf32 = backends.cudnn.conv.fp32_precision, backends.cuda.matmul.fp32_precision
+    deterministic = backends.cudnn.deterministic, torch.are_deterministic_algorithms_enabled()
+    return autocast_dtype(device), *tf32, *deterministic

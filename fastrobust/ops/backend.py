@@ -1,0 +1,141 @@
+"""Chooses, for each call, between an operation's PyTorch twin and its fast version."""
+
+import functools
+import importlib
+import warnings
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from fastrobust.checks import check_choice
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_FAST_MODULES = {"cpu": "fastrobust.ops.cpu", "cuda": "fastrobust.kernels"}
+
+# Process-wide, like torch.backends: autograd runs a GPU's backward pass on another thread.
+_backend = "auto"
+_failed: set[tuple[str, torch.device]] = set()
+
+
+class FallbackError(RuntimeError):
+    """The fast path was required by ``use_backend("fast")`` and cannot be taken."""
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Select how searches run, for the whole process, inside a ``with`` block.
+
+    Args:
+        name: ``"auto"`` takes the fast path wherever it applies and pays for itself.
+            ``"reference"`` runs plain PyTorch on the model as written. ``"fast"`` takes the fast
+            path at any size, and raises `FallbackError` where it cannot.
+    """
+    global _backend
+    check_choice("backend", name, ("auto", "fast", "reference"))
+    before, _backend = _backend, name
+    try:
+        yield
+    finally:
+        _backend = before
+
+
+def current_backend() -> str:
+    return _backend
+
+
+def fall_back(problem: str) -> None:
+    if _backend == "fast":
+        raise FallbackError(problem)
+    warnings.warn(f"{problem} Using plain PyTorch, which is slower.", stacklevel=2)
+
+
+@functools.cache
+def _load(device_type: str) -> ModuleType | None:
+    try:
+        return importlib.import_module(_FAST_MODULES[device_type])
+    except ImportError as error:
+        fall_back(
+            f"fastrobust's kernels for {device_type} are not available ({error}). They need a C++ "
+            "compiler when the package is installed, and Triton on a GPU."
+        )
+        return None
+
+
+def fast_module(device: torch.device) -> ModuleType | None:
+    """The module that holds the fast operations for a device, if they are to be used."""
+    if _backend == "reference":
+        return None
+    module = _load(device.type) if device.type in _FAST_MODULES else None
+    if module is None and _backend == "fast":
+        raise FallbackError(f"There are no fast kernels for {device.type} in this installation.")
+    return module
+
+
+def kernels_work(device: torch.device) -> bool:
+    """Whether no operation on this device has had to fall back to its twin."""
+    return fast_module(device) is not None and all(where != device for _, where in _failed)
+
+
+def _variant(value: Any) -> Hashable:
+    """What an argument contributes to the choice of a compiled kernel: sizes only roughly."""
+    if isinstance(value, Tensor):
+        return value.dtype, *(size.bit_length() for size in value.shape)
+    return getattr(value, "variant", value)
+
+
+def _disagree(got: Any, want: Any) -> bool:
+    if isinstance(want, tuple):
+        return any(map(_disagree, got, want))
+    tolerance = 2e-2 if want.element_size() == 2 else 1e-3
+    got, want = (t.double().where(want.isfinite(), 0) for t in (got, want))
+    return not (got - want).norm() <= tolerance * want.norm()
+
+
+class Fused(Generic[P, R]):
+    """Decorates an operation's twin, so that a call goes to the fast function of the same name.
+
+    The first argument gives the device. A fast function returns ``NotImplemented`` for inputs
+    that it leaves to the twin. Each GPU kernel is compared with the twin when it is first used.
+    """
+
+    def __init__(self, twin: Callable[P, R]) -> None:
+        functools.update_wrapper(self, twin)
+        self.twin, self.name = twin, twin.__name__
+        self._checked: set[Hashable] = set()
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        device: torch.device = args[0].device  # type: ignore[attr-defined]
+        module = fast_module(device)
+        result: Any = NotImplemented
+        if module is not None and (self.name, device) not in _failed:
+            fast = getattr(module, self.name)
+            if device.type == "cuda":
+                with torch.cuda.device(device):
+                    result = self._guarded(fast, device, args, kwargs)
+            else:
+                result = fast(*args, **kwargs)
+        return self.twin(*args, **kwargs) if result is NotImplemented else result
+
+    def _guarded(self, fast: Callable, device: torch.device, args: Any, kwargs: Any) -> Any:
+        key = (device, *map(_variant, args), *((k, _variant(v)) for k, v in kwargs.items()))
+        if key in self._checked:
+            return fast(*args, **kwargs)
+        try:
+            result = fast(*args, **kwargs)
+            if result is not NotImplemented and _disagree(result, self.twin(*args, **kwargs)):
+                raise ArithmeticError("its result differs from PyTorch's")
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # Triton's compiler and launcher raise many unrelated types.
+            fall_back(f"fastrobust's {self.name} kernel failed on {device}: {error}.")
+            _failed.add((self.name, device))
+            return NotImplemented
+        if result is not NotImplemented:
+            self._checked.add(key)
+        return result

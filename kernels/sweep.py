@@ -1,0 +1,44 @@
+"""What the row kernels share. One program owns a row and sweeps it in chunks of BLOCK.
+
+Loops over a row use ``while``, because Triton 3.6's interpreter rejects a run-time ``range``.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+LINF = tl.constexpr(0)
+L2 = tl.constexpr(2)
+
+
+def row_options(width: int) -> dict[str, Any]:
+    """Every thread gets four elements or more of a chunk, so no two threads share one."""
+    block = min(max(triton.next_power_of_2(width), 128), 4096)
+    return {"BLOCK": block, "num_warps": min(max(block // 256, 1), 16)}
+
+
+@triton.jit
+def row_start(row: tl.tensor, width: tl.tensor) -> tl.tensor:
+    """In 64 bits, since 14,267 rows of 150,528 overflow 32."""
+    return row.to(tl.int64) * width
+
+
+@triton.jit
+def read(row: tl.tensor, i: tl.tensor, width: tl.tensor) -> tl.tensor:
+    return tl.load(row + i, mask=i < width, other=0.0)
+
+
+@triton.jit
+def sign(v: tl.tensor) -> tl.tensor:
+    return tl.where(v > 0, 1.0, tl.where(v < 0, -1.0, 0.0))
+
+
+@triton.jit
+def box(v: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(v, 0.0), 1.0)
+
+
+@triton.jit
+def finite_or_zero(v: tl.tensor) -> tl.tensor:
+    return tl.where(tl.abs(v) < float("inf"), v, 0.0)

@@ -1,0 +1,53 @@
+import importlib
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is first imported.
+
+import fastrobust as fr
+
+SHARED = Path(os.environ.get("FASTROBUST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture(params=["reference", "fast"])
+def backend(request):
+    with fr.use_backend(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def fast():
+    """The fast path at any size, with a fallback as an error."""
+    with fr.use_backend("fast"):
+        yield
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The loaders of real images and of trained networks."""
+    if not (SHARED / "networks.py").exists():
+        pytest.skip(f"needs the check data in {SHARED}")
+    sys.path.insert(0, str(SHARED))
+    yield importlib.import_module("images"), importlib.import_module("networks")
+    sys.path.remove(str(SHARED))

@@ -1,0 +1,126 @@
+"""The fused convolution and its epilogue against PyTorch's own functions in float64."""
+
+import itertools
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+import fastrobust as fr
+from fastrobust.ops import cpu, layers
+
+# batch, in channels, out channels, (height, width), kernel, stride, padding
+SHAPES = [
+    (3, 64, 64, (8, 8), (3, 3), 1, (1, 1)),
+    (2, 16, 48, (13, 10), (3, 3), 1, (1, 1)),
+    (13, 128, 160, (4, 4), (3, 3), 1, (1, 1)),
+    (2, 19, 21, (14, 11), (3, 3), 1, (0, 2)),
+    (2, 3, 32, (12, 12), (3, 3), 1, (1, 1)),
+    (1, 32, 64, (9, 8), (3, 3), 2, (1, 1)),
+    (2, 64, 128, (7, 6), (1, 1), 2, (0, 0)),
+    (1, 3, 16, (15, 16), (7, 7), 2, (3, 3)),
+    (2, 1, 5, (11, 12), (5, 2), 3, (0, 1)),
+    (1, 16, 16, (1, 1), (3, 3), 2, (1, 1)),
+]
+
+
+def activation(kernels, *shape):
+    dtype = torch.float32
+    if kernels.triton:  # The interpreter cannot multiply in bf16.
+        dtype = torch.bfloat16 if kernels.device == "cuda" else torch.float16
+    return layers.channels_last(torch.randn(shape, device=kernels.device).to(dtype))
+
+
+def assert_matches(got, want):
+    tolerance = {torch.float32: 3e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}[got.dtype]
+    torch.testing.assert_close(got.double(), want, rtol=0, atol=tolerance * want.abs().max().item())
+
+
+def check_both_directions(kernels, x, filter, function):
+    bias = torch.randn(len(filter.weight), device=kernels.device)
+    weight = (filter.weight.transpose(0, -1) * filter.scale).transpose(0, -1).double()
+    leaf = x.double().requires_grad_()
+    y = function(leaf, weight, bias.double())
+    addend, grad = activation(kernels, *y.shape), activation(kernels, *y.shape)
+    relayed = activation(kernels, *x.shape)
+    below = torch.autograd.grad(y, leaf, grad.double())[0]
+    size = tuple(x.shape[2:])
+
+    def conv(*args):
+        got = kernels.module.conv(*args)
+        with fr.use_backend("reference"):
+            want = layers.conv(*args)
+        return [want] if got is NotImplemented else [got, want]
+
+    for got in conv(x, filter, bias, addend, None, True):
+        assert_matches(got, (y.detach() + addend).relu())
+    for got in conv(grad, filter, None, relayed, x.relu(), False, size):
+        assert_matches(got, (below + relayed) * (x > 0))
+    for got in conv(grad, filter, None, None, None, False, size):
+        assert_matches(got, below)
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_conv_matches_pytorch(kernels, shape):
+    batch, before, after, sides, kernel, stride, padding = shape
+    weight, scale = (torch.randn(s, device=kernels.device) for s in ((after, before, *kernel), after))
+    filter = layers.Filter(weight, scale, (stride, stride), padding)
+    x = activation(kernels, batch, before, *sides)
+    assert kernels.module.conv_method(x, filter) or before == 19
+    with fr.engine.state.exact(x.device):
+        check_both_directions(kernels, x, filter, lambda *a: F.conv2d(*a, stride, padding))
+
+
+@pytest.mark.parametrize(("batch", "before", "after"), [(1, 1, 1), (130, 784, 80), (7, 64, 10)])
+def test_linear_matches_pytorch(kernels, batch, before, after):
+    weight, scale = (torch.randn(s, device=kernels.device) for s in ((after, before), after))
+    x = activation(kernels, batch, before)
+    assert kernels.module.conv_method(x, layers.Filter(weight))
+    check_both_directions(kernels, x, layers.Filter(weight, scale), F.linear)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("channels", "side"), [(16, 32), (64, 32), (128, 16), (256, 8), (512, 4)])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_conv_matches_pytorch_with_the_blocks_of_large_batches(channels, side, stride):
+    from types import SimpleNamespace
+
+    from fastrobust import kernels as module
+
+    kernels = SimpleNamespace(module=module, device="cuda", triton=True)
+    weight, scale = (torch.randn(s, device="cuda") for s in ((channels, channels, 3, 3), channels))
+    filter = layers.Filter(weight, scale, (stride, stride), (1, 1))
+    x = activation(kernels, 385, channels, side, side)
+    check_both_directions(kernels, x, filter, lambda *a: F.conv2d(*a, stride, 1))
+
+
+def test_winograd_takes_the_layers_that_it_suits():
+    filter = layers.Filter(torch.randn(64, 64, 3, 3), padding=(1, 1))
+    assert cpu.conv_method(torch.empty(3, 64, 8, 8), filter).startswith("Winograd")
+    assert cpu.conv_method(torch.empty(1, 64, 4, 4), filter).startswith("direct")
+
+
+@pytest.mark.parametrize("threads", [1, 3, 16])
+def test_conv_does_not_depend_on_the_threads(threads):
+    x, weight = torch.randn(37, 32, 7, 9), torch.randn(192, 32, 3, 3)
+    strides = (1, 1), (2, 2)
+    want = [cpu.conv(x, layers.Filter(weight, None, s, (1, 1))) for s in strides]
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        got = [cpu.conv(x, layers.Filter(weight, None, s, (1, 1))) for s in strides]
+    finally:
+        torch.set_num_threads(before)
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("shape", [(3, 19, 5, 7), (5, 64)])
+def test_pointwise_matches_twin_and_keeps_nan(kernels, shape):
+    x, addend, gate = (activation(kernels, *shape) for _ in range(3))
+    x[0, 0], gate[1] = torch.nan, 0
+    scale, bias = torch.randn(2, shape[1], device=kernels.device)
+    options = itertools.product((None, scale), (None, bias), (None, addend), (None, gate), (False, True))
+    for args in options:
+        got, want = kernels.module.pointwise(x, *args), layers.pointwise.twin(x.double(), *args)
+        assert torch.equal(got.isnan(), want.isnan())
+        assert_matches(got.nan_to_num(), want.nan_to_num())
