@@ -11,7 +11,7 @@ from torch import Tensor
 from fastrobust.attacks.goals import Separate
 from fastrobust.attacks.job import Job
 from fastrobust.ops import noise, rows
-from fastrobust.threats.base import Noise
+from fastrobust.threats.base import Noise, direction
 from fastrobust.threats.lp import Lp, lp_start, sparsity
 
 
@@ -81,7 +81,7 @@ class ThreatLanes:
     def move(self, step: int, grad: Tensor) -> Tensor:
         ascent = (self._image * grad).sum() - (0 if self._penalty is None else self._penalty.sum())
         slope = torch.autograd.grad(ascent, self.parameter)[0].nan_to_num(0, 0, 0)
-        parameter, direction = self.parameter.detach(), getattr(self._threat, "direction", None)
-        heading = direction(slope, parameter, self._x) if direction else slope.sign()
-        self._place(parameter + self._job.size(step) * heading.nan_to_num(0, 0, 0))
+        parameter = self.parameter.detach()
+        heading = direction(self._threat, slope, parameter, self._x)
+        self._place(parameter + self._job.size(step) * heading)
         return slope.reshape(len(slope), -1).ne(0).any(1)

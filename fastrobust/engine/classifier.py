@@ -39,8 +39,8 @@ def _select(output: Any, selector: Selector) -> Tensor:
 def _per_channel(values: Tensor, x: Tensor) -> Tensor:
     if len(values) not in (1, x.shape[1]):
         raise ValueError(
-            f"mean and std have {len(values)} channels, but the images have shape "
-            f"{tuple(x.shape)}. Images must be (N, C, H, W); for NHWC use x.permute(0, 3, 1, 2)."
+            f"mean and std have {len(values)} channels, but the images have {x.shape[1]}. "
+            "Images must be (N, C, H, W); for NHWC use x.permute(0, 3, 1, 2)."
         )
     return values.to(x.device).view(-1, *[1] * (x.ndim - 2))
 

@@ -20,6 +20,22 @@ def as_tensor(values: Any) -> Tensor:
     return torch.from_numpy(np.require(values, requirements=["C", "W"]))
 
 
+def check_pixels(pixels: Tensor, cause: str = "", slack: float = _SLACK) -> None:
+    low, high = torch.stack(pixels.aminmax()).tolist()
+    if not np.isfinite([low, high]).all():
+        raise ValueError(
+            "The images contain NaN or infinity. Check the preprocessing for a division by zero."
+        )
+    if low < -slack or high > 1 + slack:
+        cause = cause or (
+            ". If they are bytes, divide by 255."
+            if low >= 0 and high > 16
+            else ". If they are normalised, say so with "
+            "Classifier(model, mean=..., std=..., data='normalized')."
+        )
+        raise ValueError(f"Images must lie in [0, 1], but these span [{low:.3g}, {high:.3g}]{cause}")
+
+
 def check_images(classifier: Classifier, x: Tensor) -> None:
     """Refuse anything but a batch of images that is valid in the space the classifier declares."""
     if x.ndim < 2 or x.numel() == 0:
@@ -27,35 +43,23 @@ def check_images(classifier: Classifier, x: Tensor) -> None:
             f"Expected a batch with at least one image, but got shape {tuple(x.shape)}. "
             "Check the data set, and any filter or slice applied to it."
         )
-    if x.dtype == torch.uint8:
-        return
-    if not x.is_floating_point():
+    if x.dtype != torch.uint8 and not x.is_floating_point():
         raise TypeError(f"Images must be floats in [0, 1] or uint8 bytes, but these are {x.dtype}.")
-    other_axes = (0, *range(2, x.ndim))
-    extremes = torch.stack([x.amin(other_axes), x.amax(other_axes)]).float()
-    if classifier.data == "normalized" and classifier.mean is not None:
-        survey(classifier, x[:1].to(classifier.device))  # Names a wrong layout by the real shape.
-    low, high = torch.stack(classifier.to_pixels(extremes).aminmax()).tolist()
-    if not np.isfinite([low, high]).all():
-        raise ValueError(
-            "The images contain NaN or infinity. Check the preprocessing for a division by zero."
-        )
-    slack = max(_SLACK, 2 * torch.finfo(x.dtype).eps) if classifier.data == "normalized" else _SLACK
-    if low < -slack or high > 1 + slack:
-        if classifier.data == "normalized":
-            cause = " once mean and std are undone. Check that they are the loader's own."
-        elif low >= 0 and high > 16:
-            cause = ". If they are bytes, divide by 255."
-        else:
-            cause = (
-                ". If they are normalised, say so with "
-                "Classifier(model, mean=..., std=..., data='normalized')."
-            )
-        raise ValueError(f"Images must lie in [0, 1], but these span [{low:.3g}, {high:.3g}]{cause}")
+    if classifier.data == "pixels":
+        if x.dtype != torch.uint8:
+            check_pixels(x)
+    elif x.dtype == torch.uint8:
+        raise TypeError("The images are uint8 bytes, which cannot be normalised. Use data='pixels'.")
+    else:
+        # Each channel's extremes are enough, and spare a copy of a whole data set.
+        axes = (0, *range(2, x.ndim))
+        extremes = torch.cat([x.amin(axes, keepdim=True), x.amax(axes, keepdim=True)]).float()
+        cause = " once mean and std are undone. Check that they are the loader's own."
+        check_pixels(classifier.to_pixels(extremes), cause, max(_SLACK, 2 * torch.finfo(x.dtype).eps))
 
 
 def to_pixels(classifier: Classifier, x: Tensor) -> Tensor:
-    """Checked images as new, contiguous float32 pixels on the model's device. Bytes are pixels."""
+    """Checked images as new, contiguous float32 pixels on the model's device."""
     x = x.to(classifier.device or x.device, non_blocking=x.device.type == "cpu")
     with torch.inference_mode(False):
         pixels = x / 255 if x.dtype == torch.uint8 else classifier.to_pixels(x.float()).clamp(0, 1)
@@ -129,5 +133,5 @@ class Batch:
         Rounding them to half precision would take them out of the threat set.
         """
         x = self.original
-        images = pixels if x.dtype == torch.uint8 else self.classifier.from_pixels(pixels)
-        return images.to(x.device, torch.promote_types(x.dtype, torch.float32))
+        dtype = torch.promote_types(x.dtype, torch.float32)
+        return self.classifier.from_pixels(pixels).to(x.device, dtype)

@@ -65,6 +65,11 @@ class Threat(Protocol):
         ...
 
 
+def direction(threat: Threat, grad: Tensor, parameter: Tensor, x: Tensor) -> Tensor:
+    own = getattr(threat, "direction", None)
+    return own(grad, parameter, x).nan_to_num(0, 0, 0) if own else grad.sign()
+
+
 def check_threat_type(threat: Any) -> None:
     required = ("eps", "start", "project", "render", "check")
     missing = [name for name in required if not hasattr(threat, name)]

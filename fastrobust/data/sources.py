@@ -1,0 +1,136 @@
+"""One view of the data that users hand in: a pair of tensors or arrays, a Dataset or a DataLoader."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from PIL.Image import Image
+from torch import Tensor
+from torch.utils import data as loading
+
+from fastrobust.engine import inputs
+from fastrobust.engine.classifier import Classifier
+
+Pair = tuple[Tensor, Tensor]
+
+_IMAGE_KEYS = ("image", "images", "img", "x", "pixel_values", "input", "inputs", "data")
+_LABEL_KEYS = ("label", "labels", "y", "target", "targets")
+_RESIDENT_BYTES = 2 << 30  # A data set up to this size moves to the GPU whole.
+
+
+def _split(item: Any) -> tuple[Any, Any]:
+    """The image and the label of a sample or a batch, which may carry other fields."""
+    if isinstance(item, Mapping):
+        found = [[key for key in keys if key in item] for keys in (_IMAGE_KEYS, _LABEL_KEYS)]
+        if not all(found):
+            raise ValueError(
+                f"A sample has the keys {list(item)}, but needs an image under one of "
+                f"{_IMAGE_KEYS} and a label under one of {_LABEL_KEYS}."
+            )
+        return item[found[0][0]], item[found[1][0]]
+    if not isinstance(item, tuple | list) or len(item) < 2:
+        raise TypeError(f"A sample must be (image, label) or a dict, but got {type(item).__name__}.")
+    return item[0], item[1]
+
+
+def _collate(items: Sequence[Any]) -> Pair:
+    images, labels = zip(*map(_split, items), strict=True)
+    if isinstance(images[0], Image):
+        from torchvision.transforms.functional import pil_to_tensor  # Slow to import.
+
+        images = tuple(map(pil_to_tensor, images))
+    x, y = (torch.stack([inputs.as_tensor(v) for v in values]) for values in (images, labels))
+    return x, y
+
+
+def _checked(classifier: Classifier, x: Any, y: Any) -> Pair:
+    x = inputs.as_tensor(x)
+    inputs.check_images(classifier, x)
+    classes = inputs.class_count(classifier, inputs.to_pixels(classifier, x[:1]))
+    return x, inputs.check_labels(inputs.as_tensor(y), len(x), classes)
+
+
+@dataclass(frozen=True)
+class Source:
+    """Labelled images for one model. Batches come out as checked pixels on the model's device.
+
+    Attributes:
+        store: Tensors that were checked whole, or a data set whose batches are checked as read.
+        positions: The samples in use, by their place in the store.
+        loader: The user's loader, if the data came in one.
+    """
+
+    classifier: Classifier
+    store: Pair | loading.Dataset
+    positions: Tensor
+    loader: loading.DataLoader | None = None
+
+    @classmethod
+    def of(cls, classifier: Classifier, data: Any) -> "Source":
+        loader = data if isinstance(data, loading.DataLoader) else None
+        store = data if loader is None else loader.dataset
+        if loader is None and type(store) is loading.TensorDataset:
+            store = store.tensors[:2]
+        arrays = isinstance(store, tuple | list) and len(store) == 2 and loader is None
+        if arrays and isinstance(store[0], Tensor | np.ndarray):
+            x, y = _checked(classifier, *store)
+            if x.nbytes <= _RESIDENT_BYTES:
+                x, y = x.to(classifier.device), y.to(classifier.device)
+            return cls(classifier, (x, y.to(x.device)), torch.arange(len(x), device="cpu"))
+        if isinstance(store, Tensor | np.ndarray | str) or not isinstance(store, Sized):
+            raise TypeError(
+                "The data must be a pair (images, labels), or a Dataset or DataLoader with a "
+                f"length, but got {type(store).__name__}."
+            )
+        if isinstance(store, tuple):
+            store = list(store)
+        # A sampler with a list of indices, such as a validation split, narrows the data set.
+        chosen = getattr(getattr(loader, "sampler", None), "indices", range(len(store)))
+        if not len(chosen):
+            raise ValueError("The data set has no samples. Check its path, and any filter on it.")
+        return cls(classifier, store, torch.as_tensor(chosen, device="cpu").unique(), loader)  # type: ignore[arg-type]
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def subset(self, places: Tensor | slice) -> "Source":
+        return replace(self, positions=self.positions[places])
+
+    def _deliver(self, x: Tensor, y: Tensor) -> Pair:
+        pixels = inputs.to_pixels(self.classifier, x)
+        return pixels, y.to(pixels.device, non_blocking=y.device.type == "cpu")
+
+    def stream(self, batches: Iterable[Any]) -> Iterator[Pair]:
+        """Check and deliver a loader's batches."""
+        for batch in batches:
+            yield self._deliver(*_checked(self.classifier, *_split(batch)))
+
+    def read(self, batches: Sequence[Tensor]) -> Iterator[Pair]:
+        """The batches made of these positions."""
+        if isinstance(self.store, tuple):
+            x, y = self.store
+            places = torch.cat(list(batches)).to(x.device).split([len(b) for b in batches])
+            return (self._deliver(x[rows], y[rows]) for rows in places)
+        if isinstance(self.store, loading.IterableDataset):
+            raise TypeError(
+                "An IterableDataset has no fixed positions to shuffle, hold out or give verdicts "
+                "to. It can be trained on inside a DataLoader; otherwise use an indexed data set."
+            )
+        names = ("num_workers", "pin_memory", "worker_init_fn", "collate_fn")
+        options = {name: getattr(self.loader, name) for name in names} if self.loader is not None else {}
+        if options.get("collate_fn") in (None, loading.default_collate):
+            options["collate_fn"] = _collate
+        sampler = [batch.tolist() for batch in batches]
+        return self.stream(loading.DataLoader(self.store, batch_sampler=sampler, **options))
+
+    def check_repeatable(self) -> None:
+        """Refuse a data set whose samples change from one reading to the next."""
+        if not isinstance(self.store, tuple):
+            (first, _), (second, _) = self.read([self.positions[:32]] * 2)
+            if not torch.equal(first, second):
+                raise ValueError(
+                    "The data set gives different images each time it is read, so a verdict would "
+                    "belong to no image. Remove the random transforms for evaluation."
+                )

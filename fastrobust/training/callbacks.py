@@ -1,0 +1,93 @@
+"""The state of a training run, and the hooks that may read and steer it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from fastrobust.checks import check_amount
+from fastrobust.objectives.atvr import Variation
+from fastrobust.objectives.base import Objective, Term
+
+Loss = Objective | Callable[[nn.Module, Tensor, Tensor], Tensor]
+
+
+@dataclass
+class Run:
+    """What a callback sees.
+
+    Attributes:
+        step: The number of updates made so far.
+        keep_from: Weights from before this many updates are never kept as the best.
+    """
+
+    model: nn.Module
+    objective: Loss
+    optimizer: Optimizer
+    epochs: int
+    steps_per_epoch: int
+    step: int = 0
+    keep_from: float = 0
+    history: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def steps(self) -> int:
+        return self.epochs * self.steps_per_epoch
+
+
+class Callback:
+    """Override any of these. `on_end` also runs after an error."""
+
+    def on_start(self, run: Run) -> None: ...
+
+    def before_step(self, run: Run) -> None: ...
+
+    def after_epoch(self, run: Run, record: dict[str, Any]) -> None:
+        """`record` is the epoch's entry in the history, and may be added to."""
+
+    def on_end(self, run: Run) -> None: ...
+
+
+def variation_terms(objective: Loss) -> list[Term]:
+    terms = objective.terms if isinstance(objective, Objective) else []
+    return [term for weight, term in terms if weight and isinstance(term, Variation)]
+
+
+class Warmup(Callback):
+    """Keeps the variation off for `epochs` epochs, then raises it to its weight over as many again.
+
+    A constant model has no variation at all, and from a cold start that is the easiest way down.
+
+    Args:
+        epochs: May be a fraction; 0 means no warm-up. By default a tenth of the run, and at least
+            one epoch or a third of the run, whichever is less.
+    """
+
+    def __init__(self, epochs: float | None = None) -> None:
+        self.epochs = None if epochs is None else check_amount("warmup", epochs)
+
+    def length(self, run: Run) -> float:
+        return max(run.epochs / 10, min(run.epochs / 3, 1)) if self.epochs is None else self.epochs
+
+    def on_start(self, run: Run) -> None:
+        if self.length(run) >= run.epochs:
+            raise ValueError(
+                f"A warm-up of {self.epochs:g} epochs leaves none of the {run.epochs} with the "
+                "variation on. Shorten it, or leave it out for the default."
+            )
+        self._before = [(term, term.strength) for term in variation_terms(run.objective)]
+        if self._before:
+            # Earlier weights often do better on the source threat, but they are not AT-VR's.
+            run.keep_from = max(run.keep_from, 2 * self.length(run) * run.steps_per_epoch + 1)
+
+    def before_step(self, run: Run) -> None:
+        length = self.length(run) * run.steps_per_epoch
+        ramp = min(max((run.step + 1) / length - 1, 0), 1) if length else 1
+        for term, strength in self._before:
+            term.strength = strength * ramp
+
+    def on_end(self, run: Run) -> None:
+        for term, strength in self._before:
+            term.strength = strength
