@@ -1,9 +1,21 @@
-// The choice between the two convolutions, which Python makes when it packs the weights.
+// Chooses among the convolutions. Python decides on Winograd, which depends on the batch.
 
-Index packed_size(Geometry g) { return g.winograd ? winograd_size(g) : direct_size(g); }
+struct Method {
+  Index (*size)(const Geometry&);
+  void (*pack)(const Weights&, float*, int);
+  void (*run)(const Conv&, int);
+};
 
-void pack(Geometry g, const float* weight, const float* scale, float* packed, int threads) {
-  (g.winograd ? pack_winograd : pack_direct)({g, weight, scale}, packed, threads);
+Method method(const Geometry& g) {
+  if (scatters(g)) return {scatter_size, pack_scatter, scatter};
+  if (g.winograd) return {winograd_size, pack_winograd, winograd};
+  return {direct_size, pack_direct, direct};
 }
 
-void conv(Conv c, int threads) { (c.g.winograd ? winograd : direct)(c, threads); }
+Index packed_size(Geometry g) { return method(g).size(g); }
+
+void pack(Geometry g, const float* weight, const float* scale, float* packed, int threads) {
+  method(g).pack({g, weight, scale}, packed, threads);
+}
+
+void conv(Conv c, int threads) { method(c.g).run(c, threads); }

@@ -99,17 +99,35 @@ FR_INLINE void gather_patch(const Conv& c, const Phase& p, Index image, int i, i
   for (; k < p.depth; ++k) row[a_column(k)] = 0;
 }
 
+// The same for channels that do not fill vectors, if the patch is clear of the edges. Each row of
+// its taps is then one run of floats. `line` has room for the patch and for one more vector.
+FR_INLINE bool gather_runs(const Conv& c, const Phase& p, Index image, int i, int j, float* row, float* line) {
+  const int y = p.y.origin + i * p.y.in_step, x = p.x.origin + j * p.x.in_step;
+  if (c.g.transposed || y < 0 || x < 0 || y + p.y.taps > c.in_h || x + p.x.taps > c.in_w) return false;
+  const Index run = p.x.taps * c.g.in_c, pitch = Index(c.in_w) * c.g.in_c;
+  const Index corner = (image * c.in_h + y) * pitch + x * c.g.in_c;
+  if (corner + (p.y.taps - 1) * pitch + run + kLanes > Index(c.batch) * c.in_h * pitch) return false;
+  for (int r = 0; r < p.y.taps; ++r)
+    for (Index n = 0; n < run; n += kLanes) store(line + r * run + n, load(c.x + corner + r * pitch + n));
+  for (Index k = 0; k < p.depth; k += kLanes)
+    store(row + a_column(k), lane_numbers() < int(p.y.taps * run - k) ? load(line + k) : Vec{});
+  return true;
+}
+
 constexpr Index kDirectRows = 96;
 
 void direct_task(const Conv& c, const Phase& p, Partition::Task task) {
   const int panel = panel_width(c.g.out_c), height = p.y.outputs(c.out_h), width = p.x.outputs(c.out_w);
-  float *const a = scratch(kDirectRows * (p.depth + panel)), *const products = a + kDirectRows * p.depth;
-  Index pixels[kDirectRows];
+  float *const a = scratch(kDirectRows * (p.depth + panel) + p.depth + kLanes);
+  float *const products = a + kDirectRows * p.depth, *const spare = products + kDirectRows * panel;
+  Index pixels[kDirectRows], image = task.first_row / (height * width);
+  int i = task.first_row / width % height, j = task.first_row % width;
   for (Index t = 0; t < task.rows; ++t) {
-    const Index row = task.first_row + t, image = row / (height * width);
-    const int i = row / width % height, j = row % width;
-    gather_patch(c, p, image, i, j, a + a_row(t, p.depth));
+    float* const row = a + a_row(t, p.depth);
+    if (c.g.in_c % kLanes == 0 || !gather_runs(c, p, image, i, j, row, spare)) gather_patch(c, p, image, i, j, row);
     pixels[t] = (image * c.out_h + p.y.offset + i * p.y.out_step) * c.out_w + p.x.offset + j * p.x.out_step;
+    if (++j == width) j = 0, ++i;
+    if (i == height) i = 0, ++image;
   }
 
   // While multiplying, fetch this task's outputs and the next task's inputs.

@@ -12,6 +12,7 @@ namespace {
 #include "pointwise.h"
 
 #include "direct.h"
+#include "scatter.h"
 #include "winograd.h"
 
 #include "conv.h"

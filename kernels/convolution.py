@@ -93,7 +93,9 @@ def conv_kernel(
             b = tl.load(taps, mask=r < taps_y, other=0.0)
         else:
             b = tl.load(taps)
-        a = tl.load(x + (r * in_w + s) * tap_step * in_c + (patches[:, None] + c), mask=inside, other=0.0)
+        a = tl.load(
+            x + (r * in_w + s) * tap_step * in_c + (patches[:, None] + c), mask=inside, other=0.0
+        )
         total = tl.dot(b, a.T, total) if SWAP else tl.dot(a, b.T, total)
         tap_done = next_c + DEPTH >= in_c
         row_done = tap_done & (next_s + 1 >= taps_x)

@@ -33,7 +33,9 @@ def new_activation(like: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 @triton.jit
-def read_bias(bias: tl.tensor, channel: tl.tensor, inside: tl.tensor, flags: tl.tensor) -> tl.tensor:
+def read_bias(
+    bias: tl.tensor, channel: tl.tensor, inside: tl.tensor, flags: tl.tensor
+) -> tl.tensor:
     return tl.load(bias + channel, mask=inside & ((flags & _BIAS) != 0), other=0.0)
 
 

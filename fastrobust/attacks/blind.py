@@ -27,7 +27,9 @@ def blind_search(
             parameter = threat.project(parameter, x)
             image = threat.render(parameter, x).clamp(0, 1)
             score, success, *_ = goal.measure(forward(image)[0], y, y)
-            return Found(parameter[:, None], image[:, None], score, success, torch.zeros_like(success))
+            return Found(
+                parameter[:, None], image[:, None], score, success, torch.zeros_like(success)
+            )
 
         best = visit(threat.start(x, noise))
         for query in range(QUERIES):

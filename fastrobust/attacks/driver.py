@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastrobust.attacks.goals import Misclassify, Progress
-from fastrobust.attacks.job import Found, Job
+from fastrobust.attacks.job import Found, Job, inner_layers
 from fastrobust.attacks.lanes import LpLanes, ThreatLanes, lp_table
 from fastrobust.engine.classifier import Classifier
 from fastrobust.engine.network import Network, searching
@@ -39,7 +39,9 @@ class _Run:
 
     def record(self, progress: Progress) -> None:
         penalty = self.lanes.penalty()
-        score = progress.score if penalty is None else progress.score - self._by_sample(penalty).sum(1)
+        score = (
+            progress.score if penalty is None else progress.score - self._by_sample(penalty).sum(1)
+        )
         here = self.here(score, progress.success)
         self.found = self.found.better(here) if self.found and self.job.keep == "best" else here
 
@@ -55,11 +57,16 @@ def _begin(jobs: Sequence[Job], x: Tensor, keys: Tensor, table: Tensor) -> list[
     shared = LpLanes(x, keys[:fused_rows], table) if fused_rows else None
     runs, first = [], 0
     for job in jobs:
-        rows, still = slice(first, first + job.goal.lanes * len(x)), x.new_zeros(len(x), dtype=torch.bool)
+        rows, still = (
+            slice(first, first + job.goal.lanes * len(x)),
+            x.new_zeros(len(x), dtype=torch.bool),
+        )
         if shared and is_fused(job.threat):
             runs.append(_Run(job, shared, rows, still))
         else:
-            runs.append(_Run(job, ThreatLanes(x, keys[rows], job), slice(0, rows.stop - first), still))
+            runs.append(
+                _Run(job, ThreatLanes(x, keys[rows], job), slice(0, rows.stop - first), still)
+            )
         first = rows.stop
     return runs
 
@@ -86,13 +93,16 @@ def _ascend(
         live = [run for run in runs if step < run.job.iterates]
         blocks = {run.lanes: run.rows.stop for run in live}
         rendered = [lanes.render(count) for lanes, count in blocks.items()]
-        images = (torch.cat(rendered) if len(rendered) > 1 else rendered[0]).detach().requires_grad_()
+        images = (
+            (torch.cat(rendered) if len(rendered) > 1 else rendered[0]).detach().requires_grad_()
+        )
         outputs = dict(zip((None, *layers), forward(images), strict=True))
         ascents, first = [], 0
         for run in live:
             goal, stop = run.job.goal, first + run.job.goal.lanes * len(x)
             progress, first = goal.measure(outputs[goal.layer][first:stop], y, target), stop
-            run.record(progress)
+            if not 0 < step <= run.job.wide_steps:
+                run.record(progress)
             ascents += [progress] * (step < run.job.steps)
         if ascents:
             grads = _gradient(ascents, images).split(list(blocks.values()))
@@ -124,7 +134,10 @@ def _attempt(
     keys, table = (t.to(x.device, non_blocking=True) for t in (keys, lp_table(fused, x[0].numel())))
     structure = tuple(job.structure for job in ordered) if len(fused) == len(jobs) else None
     ascend = partial(_ascend, ordered, network.layers)
-    parts, size = network.run(ascend, structure, len(streams), [*batch, keys], [table]), len(Found._fields)
+    parts, size = (
+        network.run(ascend, structure, len(streams), [*batch, keys], [table]),
+        len(Found._fields),
+    )
     return {n: Found(*parts[i * size : (i + 1) * size]) for i, n in enumerate(order)}
 
 
@@ -146,7 +159,7 @@ def search(
     y = x.new_zeros(len(x), dtype=torch.long) if y is None else y
     batch = x, y, y if target is None else target
     positions = torch.arange(len(x), device="cpu") if positions is None else positions
-    layers = list(dict.fromkeys(job.goal.layer for job in jobs if job.goal.layer is not None))
+    layers = inner_layers(jobs)
     passes = sum(job.goal.lanes * job.iterates * job.restarts for job in jobs)
     best: dict[int, Found] = {}
     with searching(classifier, x, layers, passes, seed, train_mode) as network:
@@ -156,7 +169,10 @@ def search(
             clean = {
                 len(jobs) + n: _unperturbed(job)
                 for n, job in due.items()
-                if restart == 0 and job.keep == "best" and job.random_start and isinstance(job.goal, Misclassify)
+                if restart == 0
+                and job.keep == "best"
+                and job.random_start
+                and isinstance(job.goal, Misclassify)
             }
             for n, found in _attempt(network, due | clean, batch, seed, positions, restart).items():
                 n %= len(jobs)

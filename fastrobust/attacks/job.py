@@ -1,7 +1,7 @@
 """One search's settings, and its result."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,13 +9,19 @@ import torch
 from torch import Tensor
 
 from fastrobust.attacks.goals import Goal
+from fastrobust.engine.taps import Layer
 from fastrobust.threats.base import Threat
 from fastrobust.threats.lp import Linf
 
 
 @dataclass(frozen=True)
 class Job:
-    """Projected gradient ascent on one goal within one threat. `PGD` describes the settings."""
+    """Projected gradient ascent on one goal within one threat. `PGD` describes the settings.
+
+    Attributes:
+        widen: For a built-in lp ball, begin with this many times the radius and shrink to it. That
+            reaches what lies beyond a flat region. Only points in the true ball count.
+    """
 
     goal: Goal
     threat: Threat
@@ -25,6 +31,19 @@ class Job:
     random_start: bool = True
     restarts: int = 1
     keep: str = "last"
+    widen: float = 1.0
+
+    @property
+    def wide_steps(self) -> int:
+        return 0 if self.widen == 1 else self.steps * 7 // 10
+
+    def scale(self, step: int) -> float:
+        """The factor on a step's radius and size."""
+        return (
+            self.widen + (1 - self.widen) * step / self.wide_steps
+            if step < self.wide_steps
+            else 1.0
+        )
 
     @property
     def iterates(self) -> int:
@@ -34,7 +53,7 @@ class Job:
     @property
     def structure(self) -> Hashable:
         """What a CUDA graph of this job fixes. Radii and step sizes are among its inputs."""
-        return self.goal, self.steps, self.iterates, self.random_start, self.keep
+        return self.goal, self.steps, self.iterates, self.random_start, self.keep, self.wide_steps
 
     def size(self, step: int) -> float:
         if step >= self.steps:
@@ -46,6 +65,10 @@ class Job:
             size = self.threat.eps * max(share, 1.25 / self.steps)
         decay = (1 + math.cos(math.pi * step / self.steps)) / 2 if self.schedule == "cosine" else 1
         return size * decay
+
+
+def inner_layers(jobs: Sequence[Job]) -> list[Layer]:
+    return list(dict.fromkeys(job.goal.layer for job in jobs if job.goal.layer is not None))
 
 
 class Found(NamedTuple):

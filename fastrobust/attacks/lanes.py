@@ -12,19 +12,27 @@ from fastrobust.attacks.goals import Separate
 from fastrobust.attacks.job import Job
 from fastrobust.ops import noise, rows
 from fastrobust.threats.base import Noise, direction
-from fastrobust.threats.lp import Lp, lp_start, sparsity
+from fastrobust.threats.lp import L1, Lp, lp_start, sparsity
+
+
+def _column(job: Job, width: int, steps: int) -> list[float]:
+    threat = job.threat
+    assert isinstance(threat, Lp)
+    head = [threat.code, threat.eps * job.random_start, isinstance(job.goal, Separate)]
+    radii = [threat.eps * job.scale(t) for t in range(steps)]
+    sizes = [job.size(t) * job.scale(t) for t in range(steps)]
+    counts = [sparsity(width, t / max(job.steps, 1)) for t in range(steps)]
+    if isinstance(threat, L1) and job.step_size is None:
+        sizes = [min(size, k * L1.pixel_step) for size, k in zip(sizes, counts, strict=True)]
+    return [*head, *radii, *sizes, *counts]
 
 
 def lp_table(jobs: Sequence[Job], width: int) -> Tensor:
-    """The numbers of lp lanes, a column for each: see `LpLanes`. Jobs come longest first."""
-    steps, columns = max((job.steps for job in jobs), default=0), []
-    for job in jobs:
-        assert isinstance(job.threat, Lp)
-        head = [job.threat.code, job.threat.eps, job.random_start, isinstance(job.goal, Separate)]
-        sizes = [job.size(t) for t in range(steps)]
-        counts = [sparsity(width, t / max(job.steps, 1)) for t in range(steps)]
-        columns += [head + sizes + counts] * job.goal.lanes
-    return torch.tensor(columns, dtype=torch.float32, device="cpu").view(-1, 4 + 2 * steps).T.contiguous()
+    """All the numbers of lp lanes, a column for each lane, as `LpLanes` reads them."""
+    steps = max((job.steps for job in jobs), default=0)
+    columns = [_column(job, width, steps) for job in jobs for _ in range(job.goal.lanes)]
+    table = torch.tensor(columns, dtype=torch.float32, device="cpu")
+    return table.view(-1, 3 + 3 * steps).T.contiguous()
 
 
 def _noise(keys: Tensor, on_sphere: Tensor | bool) -> Noise:
@@ -36,10 +44,10 @@ class LpLanes:
 
     def __init__(self, x: Tensor, keys: Tensor, table: Tensor) -> None:
         table = table[:, :, None].expand(-1, -1, len(x)).flatten(1).contiguous()
-        norm, self._eps, random, on_sphere = table[:4]
-        self._sizes, counts = table[4:].tensor_split(2)
+        norm, start_radius, on_sphere = table[:3]
+        self._radii, self._sizes, counts = table[3:].tensor_split(3)
         self._x, self._norm, self._counts = x, norm.int(), counts.int()
-        self.parameter = lp_start(x, self._norm, self._eps * random, _noise(keys, on_sphere))
+        self.parameter = lp_start(x, self._norm, start_radius, _noise(keys, on_sphere))
 
     def render(self, count: int) -> Tensor:
         return self.parameter[:count]
@@ -50,9 +58,9 @@ class LpLanes:
     def move(self, step: int, grad: Tensor) -> Tensor:
         """Step the leading rows along their images' gradient. Return whether each has one."""
         n = len(grad)
-        z, x, numbers = self.parameter[:n].flatten(1), self._x.flatten(1), (self._norm, self._eps)
-        settings = (column[:n] for column in (*numbers, self._sizes[step], self._counts[step]))
-        z, peak = rows.step(z, x, grad.flatten(1), *settings)
+        z, x = self.parameter[:n].flatten(1), self._x.flatten(1)
+        radii, sizes, counts = self._radii[step, :n], self._sizes[step, :n], self._counts[step, :n]
+        z, peak = rows.step(z, x, grad.flatten(1), self._norm[:n], radii, sizes, counts)
         self.parameter = z.view(grad.shape)
         return peak > 0
 

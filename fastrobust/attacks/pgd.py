@@ -23,7 +23,8 @@ class PGD:
 
     Attributes:
         step_size: A step's length in the threat's norm. By default it is 1/4 of the radius for
-            l-infinity, 0.15 for l2 and all of it for l1, and at least ``1.25 * eps / steps``.
+            l-infinity, 0.15 for l2 and all of it for l1, and at least ``1.25 * eps / steps``. A
+            default l1 step moves no pixel by more than 0.2.
         schedule: ``"constant"``, or ``"cosine"`` to shrink the step to zero.
         loss: ``"ce"`` for cross-entropy, or ``"margin"`` for the best other logit less the label's.
         keep: ``"best"`` returns, for each sample, a point that succeeded if there was one, and
@@ -52,7 +53,9 @@ class PGD:
         if self.step_size is not None:
             object.__setattr__(self, "step_size", check_amount("step_size", self.step_size))
             if self.step_size == 0 and self.threat.eps > 0:
-                raise ValueError("step_size is 0, so the attack would not move. Leave it out for the default.")
+                raise ValueError(
+                    "step_size is 0, so the attack would not move. Leave it out for the default."
+                )
 
     def __repr__(self) -> str:
         values = ((f.name, getattr(self, f.name), f.default) for f in fields(self)[1:])

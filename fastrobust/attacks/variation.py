@@ -35,6 +35,8 @@ def variation_pair(
     check_layer(layer)
     attack = configure(threat, {"keep": "last"}, steps=steps, step_size=step_size, keep=keep)
     batch = Batch.of(model, x)
-    (found,) = search(batch.classifier, batch.pixels, [attack.job(Separate(layer))], resolve_seed(seed))
+    (found,) = search(
+        batch.classifier, batch.pixels, [attack.job(Separate(layer))], resolve_seed(seed)
+    )
     first, second = (batch.restore(point.clone()) for point in found.image.unbind(1))
     return first, second

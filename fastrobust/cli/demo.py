@@ -50,7 +50,17 @@ def compare(epochs: int = 12, limit: int | None = None) -> dict[str, fr.Report]:
     for name, objective in {"AT": fr.AT(SOURCE), "AT-VR": fr.ATVR(SOURCE, lam=0.5)}.items():
         print(f"\nTraining with {name}")
         model = network().to(device)
-        fr.train(model, training, objective, epochs=epochs, batch_size=64, optimizer="adam", lr=2e-3, scheduler="cosine", seed=0)
+        fr.train(
+            model,
+            training,
+            objective,
+            epochs=epochs,
+            batch_size=64,
+            optimizer="adam",
+            lr=2e-3,
+            scheduler="cosine",
+            seed=0,
+        )
         print("Attacking it on the held-out digits", flush=True)
         reports[name] = fr.evaluate(model, held_out, THREATS, limit=limit, seed=0)
     return reports
@@ -66,7 +76,9 @@ def main() -> None:
     began = time.perf_counter()
     reports = compare()
     print(f"\nAccuracy on {len(reports['AT'].correct):,} held-out digits\n{table(reports)}")
-    print(f"Only the first threat was seen in training. Done in {time.perf_counter() - began:.0f} s.")
+    print(
+        f"Only the first threat was seen in training. Done in {time.perf_counter() - began:.0f} s."
+    )
 
 
 if __name__ == "__main__":

@@ -23,9 +23,16 @@ def augment(x: Tensor, kind: str, generator: torch.Generator) -> Tensor:
     top, left, side = draws.to(device, non_blocking=True)
     if "crop" in kind:
         x = F.pad(x, (_PAD,) * 4, mode="reflect")
-        rows, columns = top // 2 + torch.arange(height, device=device), left // 2 + torch.arange(width, device=device)
+        rows, columns = (
+            top // 2 + torch.arange(height, device=device),
+            left // 2 + torch.arange(width, device=device),
+        )
         places = (rows[:, :, None] * x.shape[3] + columns[:, None]).view(count, 1, -1)
-        x = x.flatten(2).gather(2, places.expand(-1, channels, -1)).view(count, channels, height, width)
+        x = (
+            x.flatten(2)
+            .gather(2, places.expand(-1, channels, -1))
+            .view(count, channels, height, width)
+        )
     return x.where(side.view(-1, 1, 1, 1) % 2 == 0, x.flip(3)) if "flip" in kind else x
 
 

@@ -31,7 +31,9 @@ def _split(item: Any) -> tuple[Any, Any]:
             )
         return item[found[0][0]], item[found[1][0]]
     if not isinstance(item, tuple | list) or len(item) < 2:
-        raise TypeError(f"A sample must be (image, label) or a dict, but got {type(item).__name__}.")
+        raise TypeError(
+            f"A sample must be (image, label) or a dict, but got {type(item).__name__}."
+        )
     return item[0], item[1]
 
 
@@ -119,7 +121,9 @@ class Source:
                 "to. It can be trained on inside a DataLoader; otherwise use an indexed data set."
             )
         names = ("num_workers", "pin_memory", "worker_init_fn", "collate_fn")
-        options = {name: getattr(self.loader, name) for name in names} if self.loader is not None else {}
+        options = (
+            {name: getattr(self.loader, name) for name in names} if self.loader is not None else {}
+        )
         if options.get("collate_fn") in (None, loading.default_collate):
             options["collate_fn"] = _collate
         sampler = [batch.tolist() for batch in batches]

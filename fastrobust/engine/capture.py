@@ -16,8 +16,6 @@ from torch import Tensor, fx
 from fastrobust.engine.classifier import Classifier, run_model
 from fastrobust.engine.taps import Layer, tapped
 
-_GRAPHS_PER_FUNCTION = 4  # Below Dynamo's limit, past which it stops compiling a function.
-
 
 class UnsupportedError(Exception):
     """The model has to take the plain path, for the reason given."""
@@ -78,17 +76,19 @@ class Capture:
     def __init__(self, layers: Sequence[Layer]) -> None:
         self._layers = layers
         self._handed: list[tuple] = []
-        self._graphs: set[fx.GraphModule] = set()
-        self._compiled: Callable | None = None
+        self._renew()
 
-    def _function(self) -> Callable:
-        if self._compiled is None or len(self._graphs) >= _GRAPHS_PER_FUNCTION:
-            # Dynamo caches by code object, so a private copy spends nobody else's compilations.
-            clone = types.FunctionType(run_model.__code__.replace(), run_model.__globals__)
-            backend = _backend(self._handed, 1 + len(self._layers))
-            self._compiled = torch.compile(clone, backend=backend, fullgraph=True, dynamic=False)
-            self._graphs = set()
-        return self._compiled
+    def _renew(self) -> None:
+        # Dynamo caches by code object, so a private copy spends nobody else's compilations.
+        clone = types.FunctionType(run_model.__code__.replace(), run_model.__globals__)
+        backend = _backend(self._handed, 1 + len(self._layers))
+        self._function = torch.compile(clone, backend=backend, fullgraph=True, dynamic=False)
+        self._graphs: set[fx.GraphModule] = set()
+
+    def make_room(self) -> None:
+        """Start afresh if two more graphs would pass the limit at which Dynamo stops compiling."""
+        if len(self._graphs) + 2 > torch._dynamo.config.recompile_limit:
+            self._renew()
 
     def bind(self, classifier: Classifier, x: Tensor) -> Binding:
         """The graph of the model as it is now, on a batch of `x`'s size.
@@ -96,12 +96,12 @@ class Capture:
         Raises:
             UnsupportedError: If the model is not one graph.
         """
-        function, module = self._function(), classifier.module
+        module = classifier.module
         blank = x.new_zeros(max(len(x), 2), *x.shape[1:]).requires_grad_()
         torch._dynamo.mark_dynamic(blank, 0)
         try:
             with tapped(module, self._layers) as taps, torch.autocast(x.device.type, enabled=False):
-                outputs = function(module, blank, *classifier.arguments(), taps)
+                outputs = self._function(module, blank, *classifier.arguments(), taps)
         except Exception as error:  # Dynamo's errors share no base class.
             cause = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
             raise UnsupportedError(f"it cannot be captured as one graph: {cause}") from None

@@ -9,7 +9,15 @@ from torch.nn import functional as F
 
 from fastrobust.engine.trace import Trace, is_add, is_call, is_relu
 
-_CONV = {"input": None, "weight": None, "bias": None, "stride": 1, "padding": 0, "dilation": 1, "groups": 1}
+_CONV = {
+    "input": None,
+    "weight": None,
+    "bias": None,
+    "stride": 1,
+    "padding": 0,
+    "dilation": 1,
+    "groups": 1,
+}
 _NORM = {
     "input": None,
     "running_mean": None,
@@ -58,7 +66,9 @@ def _conv(node: fx.Node, trace: Trace) -> dict[str, Any] | None:
     if weight.ndim != trace.values[node].ndim or weight.ndim not in (2, 4) or not weight.numel():
         return None
     if conv["padding"] == "same":
-        reach = [d * (k - 1) for d, k in zip(_pair(conv["dilation"]), weight.shape[2:], strict=True)]
+        reach = [
+            d * (k - 1) for d, k in zip(_pair(conv["dilation"]), weight.shape[2:], strict=True)
+        ]
         if reach[0] % 2 or reach[1] % 2:
             return None
         conv["padding"] = reach[0] // 2, reach[1] // 2
@@ -84,7 +94,7 @@ def _addend(node: fx.Node, to: fx.Node, trace: Trace) -> fx.Node | None:
     other: Any = node.args[1] if node.args[0] is to else node.args[0]
     value = trace.values.get(other)
     fits = value is not None and _is_activation(value) and value.shape == trace.values[to].shape
-    return other if fits else None
+    return other if fits and other is not to else None
 
 
 def _chain(first: fx.Node, trace: Trace, taken: set[fx.Node]) -> Chain | None:

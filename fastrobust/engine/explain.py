@@ -49,7 +49,9 @@ class Explanation:
 
 def _describe(site: Site, layer: FusedLayer, name: str, rows: int, like: torch.Tensor) -> LayerPath:
     chain, path = site.chain, "pointwise kernel"
-    parts = ["BatchNorm"] * bool(chain.norm) + ["residual"] * bool(chain.addend) + ["ReLU"] * chain.relu
+    parts = (
+        ["BatchNorm"] * bool(chain.norm) + ["residual"] * bool(chain.addend) + ["ReLU"] * chain.relu
+    )
     why = f"fuses {', '.join(parts)}" if parts else "nothing follows that can be fused"
     if layer.filter:
         x = layer.cast(like.new_empty(())).expand(rows, *site.input_shape[1:])
@@ -69,7 +71,10 @@ def _layers(network: Network, x: torch.Tensor) -> list[LayerPath]:
     owners = {t.data_ptr(): name.rpartition(".")[0] for name, t in stored}
     inputs = zip(rewritten.graph.find_nodes(op="placeholder"), binding.inputs, strict=False)
     names = {n: owners.get(t.data_ptr()) for n, t in inputs if isinstance(t, torch.Tensor)}
-    sites = {site.node: (site, layer) for site, layer in zip(rewritten.sites, rewritten.fold(binding), strict=True)}
+    sites = {
+        site.node: (site, layer)
+        for site, layer in zip(rewritten.sites, rewritten.fold(binding), strict=True)
+    }
     rows = len(x) if x.is_cuda else math.ceil(len(x) / network.chunks(len(x), 1))
 
     def name(node: fx.Node, arguments: Any) -> str:
@@ -105,8 +110,12 @@ def explain(model: nn.Module, x: Any, *, layer: Layer = None) -> Explanation:
         notes = ["captured, checked against the model, and run without weight gradients"]
         if batch.pixels.is_cuda:
             graphable = network.fast[0].graphs is not None
-            notes.append("in one CUDA graph" if graphable else "no CUDA graph, as it waits for the CPU")
+            notes.append(
+                "in one CUDA graph" if graphable else "no CUDA graph, as it waits for the CPU"
+            )
         if current_backend() == "auto":
             least = math.ceil(SMALL_SEARCH / network.facts.products)
-            notes.append(f"a call with images x steps under {least:,} is too small, and stays plain")
+            notes.append(
+                f"a call with images x steps under {least:,} is too small, and stays plain"
+            )
         return Explanation("fast", "; ".join(notes), tuple(_layers(network, batch.pixels)))

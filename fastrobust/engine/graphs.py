@@ -46,7 +46,12 @@ class GraphCache:
         key = key, tuple((t.shape, t.dtype) for t in inputs)
         recording = recall(self._recordings, key, _Recording, _GRAPHS)
         with torch.cuda.device(device):
-            if recording.warm and not recording.graph and not recording.failed and kernels_work(device):
+            if (
+                recording.warm
+                and not recording.graph
+                and not recording.failed
+                and kernels_work(device)
+            ):
                 self._record(recording, function, inputs)
             if recording.graph is None:
                 outputs = function(*inputs)

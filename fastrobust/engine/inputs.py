@@ -33,7 +33,9 @@ def check_pixels(pixels: Tensor, cause: str = "", slack: float = _SLACK) -> None
             else ". If they are normalised, say so with "
             "Classifier(model, mean=..., std=..., data='normalized')."
         )
-        raise ValueError(f"Images must lie in [0, 1], but these span [{low:.3g}, {high:.3g}]{cause}")
+        raise ValueError(
+            f"Images must lie in [0, 1], but these span [{low:.3g}, {high:.3g}]{cause}"
+        )
 
 
 def check_images(classifier: Classifier, x: Tensor) -> None:
@@ -49,13 +51,17 @@ def check_images(classifier: Classifier, x: Tensor) -> None:
         if x.dtype != torch.uint8:
             check_pixels(x)
     elif x.dtype == torch.uint8:
-        raise TypeError("The images are uint8 bytes, which cannot be normalised. Use data='pixels'.")
+        raise TypeError(
+            "The images are uint8 bytes, which cannot be normalised. Use data='pixels'."
+        )
     else:
         # Each channel's extremes are enough, and spare a copy of a whole data set.
         axes = (0, *range(2, x.ndim))
         extremes = torch.cat([x.amin(axes, keepdim=True), x.amax(axes, keepdim=True)]).float()
         cause = " once mean and std are undone. Check that they are the loader's own."
-        check_pixels(classifier.to_pixels(extremes), cause, max(_SLACK, 2 * torch.finfo(x.dtype).eps))
+        check_pixels(
+            classifier.to_pixels(extremes), cause, max(_SLACK, 2 * torch.finfo(x.dtype).eps)
+        )
 
 
 def to_pixels(classifier: Classifier, x: Tensor) -> Tensor:

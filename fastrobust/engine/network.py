@@ -112,7 +112,9 @@ class Network:
         if not self.fast or not graphs or key is None or torch.cuda.is_current_stream_capturing():
             return search(self.forward(count), samples, shared)
 
-        def whole(*inputs: Tensor) -> list[Tensor]:  # Folding is recorded too: it reads live weights.
+        def whole(
+            *inputs: Tensor,
+        ) -> list[Tensor]:  # Folding is recorded too: it reads live weights.
             return search(self.forward(count), inputs[: len(samples)], inputs[len(samples) :])
 
         binding = self.fast[1]
@@ -129,7 +131,10 @@ def choose_path(
     facts, fast, reason = survey(classifier, x, layers), None, ""
     work = facts.products * len(x) * passes * _searches.get()
     if train_mode:
-        facts, reason = replace(facts, independent=False, random=True), "the search is in train mode"
+        facts, reason = (
+            replace(facts, independent=False, random=True),
+            "the search is in train mode",
+        )
     elif fast_module(x.device) is None:
         reason = "the reference backend is in use, or there are no kernels for this device"
     elif not facts.independent:

@@ -96,10 +96,10 @@ def _make_plan(binding: Binding, plain: Forward, x: Tensor) -> Plan:
             with state.seeded(0, x.device):
                 rewritten = Rewritten(binding, probe)
             fused = _respond(rewritten.forward(binding), probe)
-        except (torch.OutOfMemoryError, FallbackError):
+        except (torch.OutOfMemoryError, FallbackError, UnsupportedError):
             raise
-        except RuntimeError as error:
-            raise UnsupportedError(f"its rewritten graph fails: {error}") from None
+        except Exception as error:  # The model itself has just run, so the plain path will work.
+            raise UnsupportedError(f"its rewritten graph fails: {error!r}") from None
         if part := _compare(fused, want, _FUSED_GRADIENT_TOLERANCE):
             raise UnsupportedError(f"the fused layers give other {part} than it does")
         graphable = x.is_cuda and not _waits_for_host(binding, probe)
@@ -115,11 +115,14 @@ class _Planner:
     refusal: tuple[type[UnsupportedError], str] | None = None
     recaptures: int = 0
 
-    def plan(self, classifier: Classifier, x: Tensor, layers: Sequence[Layer]) -> tuple[Plan, Binding]:
+    def plan(
+        self, classifier: Classifier, x: Tensor, layers: Sequence[Layer]
+    ) -> tuple[Plan, Binding]:
         if has_backward_hooks(classifier.module):
             raise UnsupportedError("it has backward hooks")
         if classifier.arguments()[2] != torch.float32:
             raise UnsupportedError("its weights are not float32")
+        self.capture.make_room()
         binding = self.capture.bind(classifier, x)
         if binding.graph in self.plans:
             self.recaptures = 0

@@ -41,7 +41,9 @@ def _fold(conv: Any, norm: Any) -> tuple[Filter | None, Tensor | None, Tensor | 
         scale = (norm["running_var"] + norm["eps"]).rsqrt()
         scale = scale if norm["weight"] is None else scale * norm["weight"]
         mean = norm["running_mean"] if bias is None else norm["running_mean"] - bias
-        bias = -mean * scale if norm["bias"] is None else norm["bias"].addcmul(mean, scale, value=-1)
+        bias = (
+            -mean * scale if norm["bias"] is None else norm["bias"].addcmul(mean, scale, value=-1)
+        )
     if not conv:
         return None, scale, bias
     geometry = (conv[name] for name in ("stride", "padding", "dilation", "groups"))
@@ -50,6 +52,14 @@ def _fold(conv: Any, norm: Any) -> tuple[Filter | None, Tensor | None, Tensor | 
 
 def _run_layer(layers: list[FusedLayer], number: int, x: Tensor, addend: Tensor | None) -> Any:
     return layers[number](x, addend)
+
+
+def _relax_views(graph: fx.Graph) -> None:
+    """Fused layers give channels-last tensors, which `reshape` takes and `view` does not."""
+    for node in graph.nodes:
+        reinterprets = node.kwargs or any(isinstance(arg, torch.dtype) for arg in node.args)
+        if is_call(node, ("view", "view_as")) and not reinterprets:
+            node.target = node.target.replace("view", "reshape")
 
 
 class Rewritten:
@@ -73,6 +83,7 @@ class Rewritten:
         with self.graph.inserting_after(max(self._inputs)):
             layers = self.graph.placeholder("fused_layers")
         if not self.note:
+            _relax_views(self.graph)
             self._fuse(find_chains(self.graph, tracer.trace), layers, tracer.trace.values)
             self._adopt()
         module.recompile()
@@ -81,18 +92,15 @@ class Rewritten:
     def _fuse(self, chains: list[Chain], layers: fx.Node, values: dict[fx.Node, Tensor]) -> None:
         for number, chain in enumerate(chains):
             with self.graph.inserting_before(chain.nodes[-1]):
-                node = self.graph.call_function(_run_layer, (layers, number, chain.source, chain.addend))
+                node = self.graph.call_function(
+                    _run_layer, (layers, number, chain.source, chain.addend)
+                )
             self.sites.append(Site(chain, node, values[chain.source].shape, chain.relu))
         for site in self.sites:
             site.chain.nodes[-1].replace_all_uses_with(site.node)
         for site in self.sites:
             for node in reversed(site.chain.nodes):
                 self.graph.erase_node(node)
-        for node in self.graph.nodes:  # Fused layers give channels-last tensors, which view rejects.
-            if is_call(node, ("view", "view_as")) and node in values:
-                same_dtype = values[node].dtype == values[node.args[0]].dtype
-                if same_dtype and not node.kwargs:
-                    node.target = node.target.replace("view", "reshape")
 
     def _adopt(self) -> None:
         producers = {site.node: site for site in self.sites}

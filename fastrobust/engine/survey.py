@@ -64,7 +64,9 @@ def _take(classifier: Classifier, x: Tensor, layers: Sequence[Layer]) -> Survey:
         first = logits(images)
     if not isinstance(first, Tensor) or first.shape[:1] != (2,) or not first.is_floating_point():
         seen = f"{first.dtype} {tuple(first.shape)}" if isinstance(first, Tensor) else type(first)
-        raise ValueError(f"For 2 images the model returns {seen}, but it must return 2 rows of logits.")
+        raise ValueError(
+            f"For 2 images the model returns {seen}, but it must return 2 rows of logits."
+        )
 
     # The second image changes beyond the first's range, so that a batch's maximum changes too.
     dimmed = images * 0.5

@@ -79,7 +79,10 @@ def tapped(model: nn.Module, layers: Sequence[Layer]) -> Iterator[Taps]:
         for number, layer in enumerate(layers):
             seen: list[Any] = []
             if isinstance(layer, InputOf):
-                hooks, hook = _find(model, layer.name)._forward_pre_hooks, partial(_keep_input, seen)
+                hooks, hook = (
+                    _find(model, layer.name)._forward_pre_hooks,
+                    partial(_keep_input, seen),
+                )
             else:
                 hooks, hook = _find(model, str(layer))._forward_hooks, partial(_keep_output, seen)
             # Registering would give the hook a new id each time, and so invalidate a captured graph.

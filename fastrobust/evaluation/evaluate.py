@@ -27,6 +27,8 @@ Attacks = Attack | Sequence[Attack] | Mapping[str, Attack]
 
 # Samples are attacked this many batches at a time, so that survivors still fill whole batches.
 _POOL_BATCHES = 8
+# With honest gradients, the last and widest search still breaks a few samples by chance.
+_MISLED_SHARE = 0.05
 
 
 def name_attacks(threats: Attacks) -> dict[str, Attack]:
@@ -60,6 +62,24 @@ def _doubts(facts: Survey, logits: Tensor) -> list[str]:
     return [message for message, seen in signs.items() if seen]
 
 
+def _masking(blind: Counter[str], misled: Counter[str], samples: int) -> list[str]:
+    signs = [
+        (
+            name,
+            f"{count} images had a zero or NaN gradient at every step, and got only a weak random search",
+        )
+        for name, count in blind.items()
+        if count
+    ]
+    signs += [
+        (name, f"{count} images withstood every local ascent but fell to a search from further out")
+        for name, count in misled.items()
+        if count > max(_MISLED_SHARE * samples, 2)
+    ]
+    verdict = "The model masks its gradients, so this accuracy may be far too high."
+    return [f"Under {name!r}, {sign}. {verdict}" for name, sign in signs]
+
+
 def measure(
     source: Source,
     attacks: dict[str, Attack],
@@ -76,14 +96,22 @@ def measure(
     images: dict[str, list[Tensor]] = {name: [] for name in attacks if examples}
     doubts: dict[str, None] = {}
     blind: Counter[str] = Counter()
+    misled: Counter[str] = Counter()
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(state.mode(classifier.module, training=False))
         stack.enter_context(state.seeded(seed, classifier.device or torch.device("cpu")))
-        bar = tqdm(total=len(source) * len(attacks), unit="image", leave=False, disable=None if verbose else True)
+        bar = tqdm(
+            total=len(source) * len(attacks),
+            unit="image",
+            leave=False,
+            disable=None if verbose else True,
+        )
         stack.enter_context(bar)
         for positions, (x, y) in zip(pools, source.read(pools), strict=True):
-            judge = Judge(classifier, batch_size, state.resolve_precision(precision, x.device), seed)
+            judge = Judge(
+                classifier, batch_size, state.resolve_precision(precision, x.device), seed
+            )
             y, logits = hard(y), judge.logits(x)
             doubts |= dict.fromkeys(_doubts(survey(classifier, x), logits))
             correct.append(Pool(judge, x, y, logits, positions).robust.cpu())
@@ -93,21 +121,16 @@ def measure(
                     pool.attack(ladder)
                 robust[name].append(pool.robust.cpu())
                 blind[name] += int(pool.blind.sum())
+                misled[name] += pool.misled
                 if examples:
                     images[name].append(classifier.from_pixels(pool.examples).cpu())
                 bar.update(len(x))
-    masked = [
-        f"Under {name!r}, {count} images had a zero or NaN gradient at every step, and got only a "
-        "weak random search. The model masks its gradients, so this accuracy may be far too high."
-        for name, count in blind.items()
-        if count
-    ]
     return Report(
         torch.cat(correct),
         {name: torch.cat(parts) for name, parts in robust.items()},
         {name: torch.cat(parts) for name, parts in images.items()},
         {name: describe(attack, logits.shape[1]) for name, attack in attacks.items()},
-        [*doubts, *masked],
+        [*doubts, *_masking(blind, misled, len(source))],
     )
 
 
@@ -135,7 +158,11 @@ def evaluate(
         examples: Keep each sample's attacked image in the report.
         verbose: Show a progress bar on a terminal.
     """
-    attacks, seed, classifier = name_attacks(threats), state.resolve_seed(seed), as_classifier(model)
+    attacks, seed, classifier = (
+        name_attacks(threats),
+        state.resolve_seed(seed),
+        as_classifier(model),
+    )
     check_count("batch_size", batch_size)
     source = Source.of(classifier, data)
     if limit is not None:

@@ -72,7 +72,9 @@ class Report:
         for name, verdicts in columns:
             count, total = int(verdicts.sum()), len(verdicts)
             low, high = wilson_interval(count, total)
-            rows.append((name, f"{count / total:.1%}", f"{count}/{total}", f"{low:.1%} to {high:.1%}"))
+            rows.append(
+                (name, f"{count / total:.1%}", f"{count}/{total}", f"{low:.1%} to {high:.1%}")
+            )
         lines = [format_table(("", "accuracy", "correct", "95% interval"), rows)]
         if self.attacks:
             listed = format_table(("", "attack"), list(self.attacks.items()), numbers=False)

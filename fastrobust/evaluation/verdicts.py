@@ -13,9 +13,11 @@ from fastrobust.attacks.pgd import PGD
 from fastrobust.engine import state
 from fastrobust.engine.classifier import Classifier
 from fastrobust.engine.plan import plain_forward
-from fastrobust.threats import Threat
+from fastrobust.threats import L1, Threat
+from fastrobust.threats.lp import is_fused
 
 _RIVALS = 9
+_WIDEN = 6.0
 
 
 @dataclass(frozen=True)
@@ -27,23 +29,31 @@ class Stage:
 
 
 def stages(attack: Threat | PGD, classes: int) -> list[Stage]:
-    """A configured attack as it is. For a threat, the ladder that `describe` words."""
+    """A configured attack as it is. For a threat, a ladder of PGD runs.
+
+    They ascend cross-entropy, each likely rival class's logit, and the margin. For an lp ball the
+    last one comes in from a far larger radius, and so also shows when local gradients mislead.
+    """
     if isinstance(attack, PGD):
         return [Stage(attack.job())]
-    first = Job(Misclassify("ce"), attack, 30, 2 * attack.eps, "cosine", keep="best")
+    first = Job(Misclassify("ce"), attack, 30, keep="best")
+    if not isinstance(attack, L1):  # Its default steps shrink already.
+        first = replace(first, step_size=2 * attack.eps, schedule="cosine")
     aimed = replace(first, goal=Misclassify("rival"), steps=20, random_start=False)
     rivals = [Stage(aimed, rank) for rank in range(min(classes - 1, _RIVALS))]
-    return [Stage(first), *rivals, Stage(replace(first, goal=Misclassify("margin"), steps=100))]
+    last = replace(first, goal=Misclassify("margin"), steps=50)
+    ladder = [Stage(first), *rivals, Stage(last)]
+    if is_fused(attack):
+        size = last.step_size and attack.eps
+        ladder.append(Stage(replace(last, steps=100, step_size=size, widen=_WIDEN)))
+    return ladder
 
 
 def describe(attack: Threat | PGD, classes: int) -> str:
     if isinstance(attack, PGD):
         return repr(attack)
-    first, *rivals, last = (stage.job.steps for stage in stages(attack, classes))
-    return (
-        f"{attack!r}: PGD on cross-entropy ({first} steps), on {len(rivals)} rival classes "
-        f"({rivals[0]} each) and on the margin ({last})"
-    )
+    steps = [stage.job.steps for stage in stages(attack, classes)]
+    return f"{attack!r}: up to {len(steps)} runs of PGD, {sum(steps)} steps in all"
 
 
 @dataclass(frozen=True)
@@ -66,13 +76,18 @@ class Pool:
 
     Attributes:
         blind: The samples that were left standing without ever having had a gradient.
+        misled: How many samples withstood every local ascent, and then fell to the wide one.
     """
 
-    def __init__(self, judge: Judge, x: Tensor, y: Tensor, logits: Tensor, positions: Tensor) -> None:
+    def __init__(
+        self, judge: Judge, x: Tensor, y: Tensor, logits: Tensor, positions: Tensor
+    ) -> None:
         self._judge, self._x, self._y, self._positions = judge, x, y, positions
-        self._rivals = logits.scatter(1, y[:, None], -torch.inf).argsort(descending=True, stable=True)
+        self._rivals = logits.scatter(1, y[:, None], -torch.inf).argsort(
+            descending=True, stable=True
+        )
         self.robust, self.examples = ~misclassified(logits, y), x.clone()
-        self.blind = self.robust.clone()
+        self.blind, self.misled = self.robust.clone(), 0
 
     def _batches(self, chosen: Tensor) -> tuple[Tensor, ...]:
         return chosen.nonzero()[:, 0].split(self._judge.batch_size) if chosen.any() else ()
@@ -92,13 +107,26 @@ class Pool:
         precision = state.autocast(judge.precision, self._x.device)
         for number, stage in enumerate(ladder):
             for rows in self._batches(self.robust):
-                labels, positions = (self._y[rows], self._rivals[rows, stage.rival]), self._positions[rows.cpu()]
+                labels, positions = (
+                    (self._y[rows], self._rivals[rows, stage.rival]),
+                    self._positions[rows.cpu()],
+                )
                 with precision:
-                    (found,) = search(judge.classifier, self._x[rows], [stage.job], judge.seed + number, *labels, positions)
+                    (found,) = search(
+                        judge.classifier,
+                        self._x[rows],
+                        [stage.job],
+                        judge.seed + number,
+                        *labels,
+                        positions,
+                    )
                 self._settle(rows, found, threat)
+                self.misled += int((~self.robust[rows]).sum()) if stage.job.wide_steps else 0
         self.blind &= self.robust
         for rows in self._batches(self.blind):
             with state.exact(self._x.device):
                 positions = self._positions[rows.cpu()]
-                found = blind_search(judge.classifier, self._x[rows], self._y[rows], threat, judge.seed, positions)
+                found = blind_search(
+                    judge.classifier, self._x[rows], self._y[rows], threat, judge.seed, positions
+                )
             self._settle(rows, found, threat)

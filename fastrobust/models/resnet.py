@@ -32,7 +32,9 @@ class PreActBlock(nn.Module):
         super().__init__()
         self.bn1, self.conv1 = nn.BatchNorm2d(before), _conv(before, after, 3, stride)
         self.bn2, self.conv2 = nn.BatchNorm2d(after), _conv(after, after, 3)
-        self.downsample = _conv(before, after, 1, stride) if stride != 1 or before != after else None
+        self.downsample = (
+            _conv(before, after, 1, stride) if stride != 1 or before != after else None
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         active = self.bn1(x).relu()
@@ -65,7 +67,9 @@ class ResNet(nn.Module):
         for number, (name, count) in enumerate(zip(self.stages, blocks, strict=True)):
             after = width << number
             first = block(before, after, 2 if number else 1)
-            self.add_module(name, nn.Sequential(first, *(block(after, after, 1) for _ in range(count - 1))))
+            self.add_module(
+                name, nn.Sequential(first, *(block(after, after, 1) for _ in range(count - 1)))
+            )
             before = after
         self.classifier = nn.Linear(before, classes)
 

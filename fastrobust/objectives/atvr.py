@@ -47,9 +47,14 @@ class AT(Term):
     def __repr__(self) -> str:
         return self._describe()
 
-    def value(self, read: Read, points: Sequence[Tensor], y: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    def value(
+        self, read: Read, points: Sequence[Tensor], y: Tensor
+    ) -> tuple[Tensor, dict[str, Tensor]]:
         logits = read(points[0], None)
-        loss, accuracy = F.cross_entropy(logits, y), (~misclassified(logits, hard(y))).float().mean()
+        loss, accuracy = (
+            F.cross_entropy(logits, y),
+            (~misclassified(logits, hard(y))).float().mean(),
+        )
         return loss, {"adversarial_loss": loss, "adversarial_accuracy": accuracy}
 
 
@@ -77,7 +82,9 @@ class Variation(Term):
     def __repr__(self) -> str:
         return self._describe(layer=self.job.goal.layer)
 
-    def value(self, read: Read, points: Sequence[Tensor], y: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    def value(
+        self, read: Read, points: Sequence[Tensor], y: Tensor
+    ) -> tuple[Tensor, dict[str, Tensor]]:
         first, second = (read(point, self.job.goal.layer).reshape(len(y), -1) for point in points)
         variation = torch.linalg.vector_norm(first - second, dim=1).mean()
         return variation, {"variation": variation}
@@ -102,5 +109,7 @@ class ATVR(Objective):
         search_mode: str = "eval",
     ) -> None:
         attack = AT(threat, steps=steps, step_size=step_size, search_mode=search_mode)
-        variation = Variation(threat, layer=layer, steps=steps, step_size=step_size, search_mode=search_mode)
+        variation = Variation(
+            threat, layer=layer, steps=steps, step_size=step_size, search_mode=search_mode
+        )
         super().__init__([(1.0, attack), (check_amount("lam", lam), variation)])

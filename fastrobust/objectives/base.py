@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fastrobust.attacks.driver import search
-from fastrobust.attacks.job import Job
+from fastrobust.attacks.job import Job, inner_layers
 from fastrobust.checks import check_amount, check_choice
 from fastrobust.engine.classifier import Classifier
 from fastrobust.engine.inputs import Batch, hard
@@ -44,7 +44,9 @@ class Objective:
         return {name: value.item() for name, value in self.measured.items()}
 
     def __add__(self, other: "Objective") -> "Objective":
-        return Objective(self.terms + other.terms) if isinstance(other, Objective) else NotImplemented
+        return (
+            Objective(self.terms + other.terms) if isinstance(other, Objective) else NotImplemented
+        )
 
     def __radd__(self, other: int) -> "Objective":
         return self if other == 0 else NotImplemented  # For sum().
@@ -63,7 +65,9 @@ class Objective:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if len(state["strengths"]) != len(self.terms):
-            raise ValueError(f"This state is for {len(state['strengths'])} terms, not for {self!r}.")
+            raise ValueError(
+                f"This state is for {len(state['strengths'])} terms, not for {self!r}."
+            )
         for (_, term), strength in zip(self.terms, state["strengths"], strict=True):
             term.strength = strength
 
@@ -74,7 +78,8 @@ class Objective:
 
     def loss(self, classifier: Classifier, x: Tensor, y: Tensor, seed: int) -> Tensor:
         """The same, on pixels and labels that are already checked. It never waits for a GPU."""
-        facts = survey(classifier, x)
+        # Every term's layer, so that a wrong name fails now and not when a warm-up ends.
+        facts = survey(classifier, x, inner_layers([term.job for _, term in self.terms]))
 
         def read(images: Tensor, layer: Layer) -> Tensor:
             values = classifier.read(preferred_layout(facts, images), layer)
@@ -84,7 +89,9 @@ class Objective:
         weighted = [(weight * term.strength, term) for weight, term in self.terms]
         active = [(weight, term) for weight, term in weighted if weight] or weighted
         total, measured = [], {}
-        for train_mode, group in itertools.groupby(active, lambda pair: pair[1].search_mode == "train"):
+        for train_mode, group in itertools.groupby(
+            active, lambda pair: pair[1].search_mode == "train"
+        ):
             pairs = list(group)
             jobs = [term.job for _, term in pairs]
             results = search(classifier, x, jobs, seed + len(total), hard(y), train_mode=train_mode)
@@ -116,7 +123,9 @@ class Term(Objective, ABC):
         return [(1.0, self)]
 
     @abstractmethod
-    def value(self, read: Read, points: Sequence[Tensor], y: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    def value(
+        self, read: Read, points: Sequence[Tensor], y: Tensor
+    ) -> tuple[Tensor, dict[str, Tensor]]:
         """The loss, and figures to report."""
 
     def _describe(self, **extra: Any) -> str:

@@ -42,7 +42,9 @@ def random_start(x: Tensor, norm: Tensor, eps: Tensor, keys: Tensor) -> Tensor:
     if x.dtype != torch.float32:
         return NotImplemented
     out = x.new_empty(len(norm), x.shape[1])
-    _launch(isa.start, *_floats(x), _ints(norm), *_floats(eps), _ints(keys), out, len(out), *x.shape)
+    _launch(
+        isa.start, *_floats(x), _ints(norm), *_floats(eps), _ints(keys), out, len(out), *x.shape
+    )
     return out
 
 

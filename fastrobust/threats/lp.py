@@ -83,6 +83,8 @@ class L1(Lp):
     """The images z in [0, 1] with sum |z - x| <= eps."""
 
     order, code, step_share = 1, rows.L1, 1.0
+    # The most that a default step moves one pixel. It shrinks the steps as they grow sparser.
+    pixel_step: ClassVar[float] = 0.2
 
 
 def is_fused(threat: Any) -> bool:
@@ -101,5 +103,4 @@ def sparsity(width: int, progress: float) -> int:
 
     It starts wide, to explore, and ends on one pixel, which a linear model's optimum needs.
     """
-    import os
-    return max(round((float(os.environ.get("K0",0.05)) * width) ** max(1 - (progress / float(os.environ.get("END",0.8)))**float(os.environ.get("POW",1)), 0)), 1)
+    return round(max(0.02 * width, 1) ** max(1 - (progress / 0.8) ** 2, 0))

@@ -38,6 +38,8 @@ def train_atvr(
     known = [*inspect.signature(train_atvr).parameters, *inspect.signature(train).parameters]
     if unknown := [name for name in options if name not in known]:
         raise TypeError(f"train_atvr has no option {unknown[0]!r}.{suggest(unknown[0], known)}")
-    objective = ATVR(threat, lam=lam, layer=layer, steps=steps, step_size=step_size, search_mode=search_mode)
+    objective = ATVR(
+        threat, lam=lam, layer=layer, steps=steps, step_size=step_size, search_mode=search_mode
+    )
     schedule = [] if warmup is None else [Warmup(warmup)]
     return train(model, data, objective, callbacks=[*schedule, *callbacks], **options)

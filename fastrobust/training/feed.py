@@ -42,15 +42,21 @@ class Feed:
         self._loader = loader = self.source.loader
         own = None if loader is None else loader.batch_size
         if loader is not None and batch_size not in (None, own):
-            raise ValueError(f"batch_size is {batch_size}, but the DataLoader's is {own}. Leave it out.")
-        self.batch_size = check_count("batch_size", own or _BATCH_SIZE if batch_size is None else batch_size)
+            raise ValueError(
+                f"batch_size is {batch_size}, but the DataLoader's is {own}. Leave it out."
+            )
+        self.batch_size = check_count(
+            "batch_size", own or _BATCH_SIZE if batch_size is None else batch_size
+        )
         if isinstance(validation, Real):
             self._hold_out(float(validation))
         elif validation is not None:
             self.held_out = Source.of(classifier, validation)
             next(self.held_out.read([self.held_out.positions[:2]]))  # Fail now, not after an epoch.
         if not len(self):
-            raise ValueError("The DataLoader gives no batches. Is drop_last set on a small data set?")
+            raise ValueError(
+                "The DataLoader gives no batches. Is drop_last set on a small data set?"
+            )
 
     def _hold_out(self, fraction: float) -> None:
         total = len(self.source)
@@ -60,12 +66,17 @@ class Feed:
                 f"the {total} samples on each side, or a data set."
             )
         loader = self._loader
-        if loader is not None and not (loader.batch_size and isinstance(loader.sampler, _PLAIN_SAMPLERS)):
+        if loader is not None and not (
+            loader.batch_size and isinstance(loader.sampler, _PLAIN_SAMPLERS)
+        ):
             raise ValueError(
                 "A fraction cannot be held out of a DataLoader with its own sampler. "
                 "Pass a separate data set as validation=."
             )
-        order, count = torch.randperm(total, generator=self._generator, device="cpu"), round(fraction * total)
+        order, count = (
+            torch.randperm(total, generator=self._generator, device="cpu"),
+            round(fraction * total),
+        )
         self.held_out = self.source.subset(order[:count].sort().values)
         self.source, self._loader = self.source.subset(order[count:]), None
 

@@ -47,7 +47,10 @@ class Keeper:
         if self._witnesses is None:
             self._witnesses = x[:0], hard(y)[:0]
         if len(self._witnesses[0]) < _WITNESSES and x.shape[1:] == self._witnesses[0].shape[1:]:
-            self._witnesses = torch.cat([self._witnesses[0], x]), torch.cat([self._witnesses[1], hard(y)])
+            self._witnesses = (
+                torch.cat([self._witnesses[0], x]),
+                torch.cat([self._witnesses[1], hard(y)]),
+            )
 
     def check_finite(self, finite: bool) -> None:
         if not finite:
@@ -97,7 +100,9 @@ class Keeper:
             self._classifier.module.load_state_dict(weights)
         record["kept"] = True
         if record["collapsed"]:
-            penalty = "lower lam or lengthen its warm-up, " * bool(variation_terms(self._run.objective))
+            penalty = "lower lam or lengthen its warm-up, " * bool(
+                variation_terms(self._run.objective)
+            )
             warnings.warn(
                 "The model has collapsed: it gives one class for every image, so its accuracy under "
                 f"attack is only that class's share. Try to {penalty}lower lr, start from a smaller "

@@ -47,7 +47,9 @@ def _training_mode(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def _update(run: Run, feed: Feed, x: Tensor, y: Tensor, precision: str, seed: int) -> dict[str, Tensor]:
+def _update(
+    run: Run, feed: Feed, x: Tensor, y: Tensor, precision: str, seed: int
+) -> dict[str, Tensor]:
     classifier, objective = feed.source.classifier, run.objective
     run.optimizer.zero_grad()
     with state.autocast(precision, x.device):
@@ -79,7 +81,9 @@ def _epochs(
             for callback in callbacks:
                 callback.before_step(run)
             keeper.observe(x, y)
-            for name, value in _update(run, feed, x, y, precision, state.resolve_seed(None)).items():
+            for name, value in _update(
+                run, feed, x, y, precision, state.resolve_seed(None)
+            ).items():
                 totals[name] = totals.get(name, 0) + value * len(x)
                 samples[name] += len(x)
             run.step += 1
@@ -111,13 +115,21 @@ def _describe(run: Run, feed: Feed, callbacks: Sequence[Callback], **given: Any)
     numbers = [f"{k} {float(group[k]):g}" for k in ("lr", "momentum", "weight_decay") if k in group]
     idle = given["device"].type == "cpu" and torch.cuda.is_available()
     scheduler = given["scheduler"] or "constant"
-    warmups = [c.length(run) for c in callbacks if isinstance(c, Warmup) and variation_terms(run.objective)]
+    warmups = [
+        c.length(run) for c in callbacks if isinstance(c, Warmup) and variation_terms(run.objective)
+    ]
     return {
         "objective": getattr(run.objective, "__name__", repr(run.objective)),
-        **{"warm-up": f"variation off for {n:.3g} epochs, then rising for {n:.3g}" for n in warmups if n},
+        **{
+            "warm-up": f"variation off for {n:.3g} epochs, then rising for {n:.3g}"
+            for n in warmups
+            if n
+        },
         "data": f"{len(feed.source)} images, batch {feed.batch_size}, {run.epochs} epochs, "
         f"augment {getattr(given['augment'], '__name__', given['augment'])}, seed {given['seed']}",
-        "validation": "none" if held_out is None else f"{len(held_out)} images, keep {given['keep']}",
+        "validation": "none"
+        if held_out is None
+        else f"{len(held_out)} images, keep {given['keep']}",
         "optimizer": f"{type(run.optimizer).__name__}, {', '.join(numbers)}, "
         f"{scheduler if isinstance(scheduler, str) else 'own'} schedule",
         "device": f"{given['device']}, {given['precision']}, {current_backend()} backend"
@@ -191,7 +203,11 @@ def train(
         keeper = Keeper(run, feed, keep, precision, seed)
         if verbose:
             given = {"scheduler": scheduler, "augment": augment, "keep": keep, "seed": seed}
-            callbacks.append(Progress(_describe(run, feed, callbacks, device=device, precision=precision, **given)))
+            callbacks.append(
+                Progress(
+                    _describe(run, feed, callbacks, device=device, precision=precision, **given)
+                )
+            )
         stack.enter_context(_training_mode(classifier.module))
         stack.enter_context(repeated(run.steps))
         stack.callback(built.zero_grad)

@@ -25,17 +25,25 @@ _SCHEDULES: dict[str, Callable[[float], float]] = {
 }
 
 
-def build_optimizer(choice: OptimizerChoice, model: nn.Module, **settings: float | None) -> optim.Optimizer:
-    given = {name: check_amount(name, value) for name, value in settings.items() if value is not None}
+def build_optimizer(
+    choice: OptimizerChoice, model: nn.Module, **settings: float | None
+) -> optim.Optimizer:
+    given = {
+        name: check_amount(name, value) for name, value in settings.items() if value is not None
+    }
     weights = [p for p in model.parameters() if p.requires_grad]
     if not weights:
-        raise ValueError("The model has no weights that require a gradient, so nothing can be trained.")
+        raise ValueError(
+            "The model has no weights that require a gradient, so nothing can be trained."
+        )
     if isinstance(choice, optim.Optimizer):
         if given:
             raise ValueError(f"With your own optimizer, set {' and '.join(given)} on it instead.")
         held = {id(p) for group in choice.param_groups for p in group["params"]}
         if held.isdisjoint(map(id, weights)):
-            raise ValueError("The optimizer holds none of this model's weights. Was it made for a copy?")
+            raise ValueError(
+                "The optimizer holds none of this model's weights. Was it made for a copy?"
+            )
         return choice
     if callable(choice):
         return choice(weights, **given)
@@ -44,7 +52,9 @@ def build_optimizer(choice: OptimizerChoice, model: nn.Module, **settings: float
     return kind(weights, **(defaults | given))
 
 
-def build_scheduler(choice: SchedulerChoice, optimizer: optim.Optimizer, steps: int) -> tuple[Any, bool]:
+def build_scheduler(
+    choice: SchedulerChoice, optimizer: optim.Optimizer, steps: int
+) -> tuple[Any, bool]:
     """The scheduler, and whether it advances after every update instead of after every epoch."""
     if choice is None or isinstance(choice, str):
         check_choice("scheduler", choice or "constant", _SCHEDULES)

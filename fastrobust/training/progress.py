@@ -21,18 +21,26 @@ class Progress(Callback):
         self._settings = settings
 
     def on_start(self, run: Run) -> None:
-        print("\n".join(f"{name + ':':<12}{value}" for name, value in self._settings.items()), flush=True)
+        print(
+            "\n".join(f"{name + ':':<12}{value}" for name, value in self._settings.items()),
+            flush=True,
+        )
         self._bar = tqdm(total=run.steps, unit="step", leave=False, disable=None)
 
     def before_step(self, run: Run) -> None:
         self._bar.update(run.step - self._bar.n)
 
     def after_epoch(self, run: Run, record: dict[str, Any]) -> None:
-        figures = [_figure(k, v) for k, v in record.items() if isinstance(v, float) and k != "seconds"]
+        figures = [
+            _figure(k, v) for k, v in record.items() if isinstance(v, float) and k != "seconds"
+        ]
         figures += ["collapsed to one class"] * record["collapsed"]
         left = tqdm.format_interval(record["seconds"] * (run.epochs - record["epoch"]))
         with tqdm.external_write_mode():
-            print(f"epoch {record['epoch']}/{run.epochs}: {', '.join(figures)}; {left} left", flush=True)
+            print(
+                f"epoch {record['epoch']}/{run.epochs}: {', '.join(figures)}; {left} left",
+                flush=True,
+            )
 
     def on_end(self, run: Run) -> None:
         self._bar.close()

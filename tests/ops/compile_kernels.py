@@ -49,6 +49,11 @@ for width in (1, 3072, 150528):
     kernels.pair_ascent(torch.empty(2, 2, width))
 for dtype in (torch.float32, torch.bfloat16):
     kernels.pointwise(torch.empty(2, 64, 4, 4, dtype=dtype))
-for batch, before, after in [(2, 3, 64), (2, 64, 3), (2, 16, 32), *((768, c, c) for c in (64, 128, 512))]:
+for batch, before, after in [
+    (2, 3, 64),
+    (2, 64, 3),
+    (2, 16, 32),
+    *((768, c, c) for c in (64, 128, 512)),
+]:
     x = torch.empty(batch, before, 8, 8, dtype=torch.bfloat16)
     kernels.conv(x, Filter(torch.empty(after, before, 3, 3), padding=(1, 1)))

@@ -63,7 +63,9 @@ def check_both_directions(kernels, x, filter, function):
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_conv_matches_pytorch(kernels, shape):
     batch, before, after, sides, kernel, stride, padding = shape
-    weight, scale = (torch.randn(s, device=kernels.device) for s in ((after, before, *kernel), after))
+    weight, scale = (
+        torch.randn(s, device=kernels.device) for s in ((after, before, *kernel), after)
+    )
     filter = layers.Filter(weight, scale, (stride, stride), padding)
     x = activation(kernels, batch, before, *sides)
     assert kernels.module.conv_method(x, filter) or before == 19
@@ -119,7 +121,9 @@ def test_pointwise_matches_twin_and_keeps_nan(kernels, shape):
     x, addend, gate = (activation(kernels, *shape) for _ in range(3))
     x[0, 0], gate[1] = torch.nan, 0
     scale, bias = torch.randn(2, shape[1], device=kernels.device)
-    options = itertools.product((None, scale), (None, bias), (None, addend), (None, gate), (False, True))
+    options = itertools.product(
+        (None, scale), (None, bias), (None, addend), (None, gate), (False, True)
+    )
     for args in options:
         got, want = kernels.module.pointwise(x, *args), layers.pointwise.twin(x.double(), *args)
         assert torch.equal(got.isnan(), want.isnan())

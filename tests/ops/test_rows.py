@@ -126,7 +126,9 @@ def test_l1_step_spends_nothing_on_pixels_that_cannot_move(backend):
 
 
 def test_noise_has_its_distributions_and_independent_streams():
-    keys = torch.cat([noise.row_keys(s, torch.arange(2), a, b) for s, a, b in torch.eye(3).int().tolist()])
+    keys = torch.cat(
+        [noise.row_keys(s, torch.arange(2), a, b) for s, a, b in torch.eye(3).int().tolist()]
+    )
     uniform, normal = noise.uniform(keys, 100_000), noise.normal(keys, 100_000)
     assert 0 < uniform.min() < uniform.max() < 1
     assert uniform.histc(10, 0, 1).div(uniform.numel()).sub(0.1).abs().max() < 0.002

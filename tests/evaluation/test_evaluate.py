@@ -1,0 +1,212 @@
+import json
+
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+from torch.utils import data
+
+import fastrobust as fr
+from fastrobust.evaluation.report import wilson_interval
+from tests.conftest import SHARED
+from tests.helpers import (
+    BALLS,
+    Function,
+    Tint,
+    dual_norm,
+    interior,
+    linear,
+    saturated,
+    small_resnet,
+)
+
+QUICK = fr.PGD(fr.Linf(0.1), steps=2)
+
+
+def linear_case(classes, threat, scale=1.0):
+    """A model, data, and who is robust, at a radius that breaks about half. Some labels are wrong."""
+    weight, x = torch.randn(classes, 40), interior(100, 40)
+    bias = -weight.sum(1) / 2
+    logits = x @ weight.T + bias
+    y = logits.argmax(1)
+    reach = dual_norm(weight[y][:, None] - weight, threat)
+    radius = ((logits.amax(1, keepdim=True) - logits) / reach).nan_to_num(torch.inf).amin(1)
+    eps = radius.sort().values[49:51].mean().item()
+    robust = radius > eps
+    y[:5], robust[:5] = (y[:5] + 1) % classes, False
+    return linear(weight * scale, bias * scale), (x, y), type(threat)(eps), robust
+
+
+@pytest.mark.parametrize("ball", BALLS, ids=lambda ball: type(ball).__name__)
+@pytest.mark.parametrize(
+    ("classes", "scale"), [(2, 1), (3, 1), (10, 1), (10, 100), (10, 1e-3), (1000, 1)]
+)
+def test_verdicts_on_a_linear_model_are_exact(ball, classes, scale, device):
+    model, samples, threat, robust = linear_case(classes, ball, scale)
+    report = fr.evaluate(model.to(device), samples, {"t": threat}, batch_size=64, precision="fp32")
+    assert torch.equal(report.robust["t"], robust)
+    assert (report.clean, report.union, report.warnings) == (0.95, robust.sum().item() / 100, [])
+    assert threat.check(report.examples["t"], samples[0]).all()
+    assert torch.equal(model.cpu()(report.examples["t"]).argmax(1) == samples[1], robust)
+
+
+def test_the_union_is_per_sample():
+    """Each attack shifts one channel, and breaks its own 30% of a perfect model."""
+
+    class OneChannel(Tint):
+        def render(self, shift, x):
+            return super().render(shift * torch.eye(2)[int(self.eps > 0.2)], x)
+
+    x = torch.full((10, 2, 1, 1), 0.1)
+    x[:3, 0], x[3:6, 1] = 0.4, 0.4
+    model = Function(
+        lambda _, x: torch.stack(
+            [torch.full((len(x),), 0.5), (50 * x.flatten(1)).logsumexp(1) / 50], 1
+        )
+    )
+    report = fr.evaluate(model, (x, [0] * 10), {"a": OneChannel(0.2), "b": OneChannel(0.21)})
+    assert (report.clean, report.accuracy, report.union) == (1, {"a": 0.7, "b": 0.7}, 0.4)
+    assert report.union_of("b") == 0.7
+    assert str(report).splitlines()[4].split() == ["union", "40.0%", "4/10", "16.8%", "to", "68.7%"]
+    with pytest.raises(ValueError, match="'c'"):
+        report.union_of("a", "c")
+
+
+def test_the_interval_is_wilsons():
+    assert wilson_interval(81, 263) == pytest.approx((0.2553, 0.3662), abs=1e-4)  # Newcombe (1998).
+
+
+def test_a_break_found_in_bf16_counts_only_if_it_holds_in_fp32():
+    def logits(m, x):
+        return m.head(x) + torch.tensor([0, 99.0 * torch.is_autocast_enabled("cpu")])
+
+    model = Function(logits, head=linear(torch.randn(2, 4), torch.tensor([50.0, 0])))
+    assert fr.evaluate(model, (interior(6, 4), [0] * 6), QUICK, precision="bf16").union == 1
+
+
+def test_nan_logits_are_not_a_correct_answer():
+    model = Function(lambda _, x: torch.cat([(0.55 - x).sqrt(), 0 * x - 1], 1))
+    with pytest.warns(UserWarning, match="NaN"):
+        report = fr.evaluate(
+            model, (torch.tensor([[0.1], [0.5], [0.6]]), [0] * 3), {"t": fr.Linf(0.1)}
+        )
+    assert (report.correct.tolist(), report.robust["t"].tolist()) == (
+        [True, True, False],
+        [True, False, False],
+    )
+
+
+@pytest.mark.parametrize("ball", BALLS, ids=lambda ball: type(ball).__name__)
+def test_dead_gradients_are_attacked_blind_and_reported(ball):
+    inner, samples, threat, robust = linear_case(2, ball)
+    model = Function(lambda m, x: m.inner((x * 2**16).round() / 2**16), inner=inner)
+    with pytest.warns(UserWarning, match="masks its gradients"):
+        report = fr.evaluate(model, samples, threat)
+    assert report.union <= robust.float().mean() + 0.1
+    assert "Warning: Under" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "message"),
+    [
+        (lambda m, x: m.inner(x).softmax(1), "probabilities"),
+        (lambda m, x: m.inner(x + 0.01 * torch.randn_like(x)), "random"),
+        (lambda m, x: m.inner(x - x.mean() + 0.5), "rest of its batch"),
+    ],
+)
+def test_models_that_mislead_attacks_get_a_warning(wrap, message):
+    inner, samples, *_ = linear_case(3, BALLS[0])
+    with pytest.warns(UserWarning, match=message):
+        report = fr.evaluate(Function(wrap, inner=inner), samples, QUICK)
+    assert message in str(report)
+
+
+def test_a_threat_that_leaves_its_set_is_caught():
+    class Leaky(Tint):
+        def project(self, shift, x):
+            return shift
+
+    model, x = small_resnet().eval(), interior(4, 3, 8, 8)
+    with pytest.raises(ValueError, match=r"fail its own check\(\)"):
+        fr.evaluate(model, (x, model(x).argmax(1)), Leaky(0.01))
+
+
+class Listed(data.Dataset):
+    def __init__(self, x, y, pack):
+        self.x, self.y, self.pack = x, y, pack
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, i):
+        return self.pack(self.x[i], int(self.y[i]))
+
+
+def test_verdicts_belong_to_positions_however_the_data_comes():
+    model = nn.Sequential(nn.Flatten(), nn.Linear(48, 2))
+    x = (saturated(70, 3, 4, 4) * 255).byte()
+    y = model(x / 255).argmax(1)
+    attack = {"t": fr.PGD(fr.Linf(0.1), steps=1, step_size=0.03, keep="last")}  # Keeps its noise.
+    want = fr.evaluate(model, (x, y), attack, seed=0)
+    assert 0 < want.union < 1
+    pictures = Listed(x, y, lambda x, y: (Image.fromarray(x.permute(1, 2, 0).numpy()), y))
+    dicts = Listed(x, y, lambda x, y: {"id": "text", "pixel_values": x / 255, "label": y})
+    for source, batch_size in [
+        ((x, y), 1),
+        (data.TensorDataset(x, y, y), 7),
+        (pictures, 64),
+        (dicts, 3),
+        (list(zip(x.numpy(), y.tolist(), strict=True)), 5),
+        (data.DataLoader(dicts, 16, shuffle=True, drop_last=True), 4),
+    ]:
+        got = fr.evaluate(model, source, attack, batch_size=batch_size, seed=0)
+        torch.testing.assert_close(
+            (got.examples, got.robust), (want.examples, want.robust), rtol=0, atol=0
+        )
+    some = data.DataLoader(dicts, 4, sampler=data.SubsetRandomSampler([9, 2, 30]))
+    assert torch.equal(
+        fr.evaluate(model, some, attack, seed=0).examples["t"], want.examples["t"][[2, 9, 30]]
+    )
+    assert torch.equal(
+        fr.evaluate(model, dicts, attack, seed=0, limit=9).robust["t"], want.robust["t"][:9]
+    )
+
+
+def test_bad_data_and_names_are_refused():
+    model, x, y = nn.Linear(4, 2), interior(5, 4), [0] * 5
+    with pytest.raises(ValueError, match="random transforms"):
+        fr.evaluate(model, Listed(x, y, lambda x, y: (x * torch.rand(()), y)), QUICK)
+    with pytest.raises(ValueError, match=r"keys \['a', 'b'\]"):
+        fr.evaluate(model, Listed(x, y, lambda x, y: {"a": x, "b": y}), QUICK)
+    with pytest.raises(ValueError, match="no samples"):
+        fr.evaluate(model, Listed([], [], None), QUICK)
+    with pytest.raises(TypeError, match="must be a pair"):
+        fr.evaluate(model, x, QUICK)
+    with pytest.raises(ValueError, match="Name them in a dict"):
+        fr.evaluate(model, (x, y), [fr.L2(1), fr.L2(1 + 1e-9)])
+
+
+def stored_case(shared, model, norm, count):
+    """The first images of a stored AutoAttack run, and how many of them it left standing."""
+    images, networks = shared
+    cases = map(json.loads, (SHARED / "expected" / "autoattack.jsonl").read_text().splitlines())
+    case = next(c for c in cases if (c["model"], c["norm"]) == (model, norm))
+    x, y = images.load("mnist" if "lenet" in model else "cifar10", "test")
+    fallen = {
+        i for indices in (case["misclassified"], *case["broken_by"].values()) for i in indices
+    }
+    report = fr.evaluate(
+        networks.load(model), (x, y), getattr(fr, norm)(case["eps"]), limit=count, seed=0
+    )
+    return round(report.union * count), len(set(range(count)) - fallen)
+
+
+@pytest.mark.parametrize("norm", ["Linf", "L2", "L1"])
+def test_comes_near_autoattack_where_gradients_are_honest(shared, norm):
+    ours, autoattack = stored_case(shared, "resnet32-linf", norm, 50)
+    assert ours <= autoattack + 1
+
+
+def test_warns_where_autoattack_finds_far_more(shared):
+    with pytest.warns(UserWarning, match="masks its gradients"):
+        stored_case(shared, "lenet-linf", "L2", 50)

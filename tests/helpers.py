@@ -1,0 +1,88 @@
+"""Small models, threats and closed forms that several test modules use."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+import fastrobust as fr
+
+BALLS = [fr.Linf(0.05), fr.L2(0.3), fr.L1(0.4)]
+
+
+def linear(weight, bias=None):
+    layer = nn.Linear(weight.shape[1], len(weight), bias=bias is not None)
+    layer.weight.data = weight.clone()
+    if bias is not None:
+        layer.bias.data = bias.clone()
+    return nn.Sequential(nn.Flatten(), layer)
+
+
+def dual_norm(w, threat):
+    """The most that <w, offset> can be per unit of radius."""
+    order = {fr.Linf: 1, fr.L2: 2, fr.L1: torch.inf}[type(threat)]
+    return torch.linalg.vector_norm(w, order, dim=-1)
+
+
+def interior(*shape):
+    """Images far enough from 0 and 1 that the box does not cut any of BALLS."""
+    return 0.45 + 0.1 * torch.rand(shape)
+
+
+def saturated(*shape):
+    return (1.5 * torch.rand(shape) - 0.25).clamp(0, 1)
+
+
+def with_statistics(model):
+    """Give every BatchNorm values that folding could get wrong."""
+    for norm in model.modules():
+        if isinstance(norm, nn.BatchNorm1d | nn.BatchNorm2d) and norm.track_running_stats:
+            norm.running_mean.normal_(0, 0.2)
+            norm.running_var.uniform_(0.5, 2)
+            if norm.affine:
+                norm.weight.data.uniform_(0.5, 1.5)[0] *= -1
+                norm.bias.data.normal_(0, 0.2)
+    return model
+
+
+def small_resnet(preactivation=False):
+    return with_statistics(fr.models.ResNet((1, 1), width=16, preactivation=preactivation))
+
+
+class Function(nn.Module):
+    """A model written as a function of its layers and its input."""
+
+    def __init__(self, function, **layers):
+        super().__init__()
+        self.function = function
+        for name, layer in layers.items():
+            setattr(self, name, layer)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def blobs(count, classes=4, side=8):
+    """An easy task: each class is its own pattern, plus noise."""
+    patterns = torch.rand(classes, 3, side, side, generator=torch.Generator().manual_seed(1))
+    y = torch.arange(count) % classes
+    return (patterns[y] + 0.1 * torch.randn(count, 3, side, side)).clamp(0, 1), y
+
+
+@dataclass(frozen=True)
+class Tint:
+    """A user's threat: one bounded offset for each channel."""
+
+    eps: float
+
+    def start(self, x, noise):
+        return x.new_zeros(x.shape[:2]) if noise is None else self.eps * noise.uniform(x.shape[1])
+
+    def project(self, shift, x):
+        return shift.clamp(-self.eps, self.eps)
+
+    def render(self, shift, x):
+        return (x + shift[:, :, None, None]).clamp(0, 1)
+
+    def check(self, shift, x):
+        return shift.abs().amax(1) <= self.eps
