@@ -4,6 +4,7 @@ Nothing here uses fastrobust's search. Both take the same steps of the same size
 """
 
 import copy
+import itertools
 
 import torch
 from torch import nn
@@ -47,7 +48,7 @@ def conv_norm_pairs(model):
     leaves = [(name, m) for name, m in model.named_modules() if not list(m.children())]
     return [
         (conv, norm)
-        for (conv, first), (norm, second) in zip(leaves, leaves[1:], strict=False)
+        for (conv, first), (norm, second) in itertools.pairwise(leaves)
         if isinstance(first, nn.Conv2d) and isinstance(second, nn.BatchNorm2d)
     ]
 
@@ -55,15 +56,21 @@ def conv_norm_pairs(model):
 class TunedSearch:
     """Eval mode, input gradients only, folded BatchNorm, channels-last, weights cast once.
 
+    On a GPU the whole search, folding included, is one CUDA graph.
+
     Args:
         compiled: Compile the network with its loss, and the step.
         joined: Search the three points as one batch, which suits a GPU, instead of in turn.
-        graphed: Record the whole search, folding included, as one CUDA graph.
+        variation: Search for the variation pair too, and not only for the adversarial point.
+        chunk: Search this many images at a time, which keeps a CPU's allocator and caches warm.
     """
 
-    def __init__(self, model, eps, size, steps, dtype, *, compiled, joined, graphed=False):
+    def __init__(
+        self, model, eps, size, steps, dtype, *, compiled, joined, variation=True, chunk=None
+    ):
         self.model, self.settings, self.dtype = model, (eps, size), dtype
-        self.steps, self.joined, self.graphed, self.graph = steps, joined, graphed, None
+        self.steps, self.joined, self.variation = steps, joined, variation
+        self.chunk, self.graph = chunk, None
         self.pairs = conv_norm_pairs(model)
         net = copy.deepcopy(model).eval()
         for conv, norm in self.pairs:
@@ -105,15 +112,21 @@ class TunedSearch:
             points = [self.step(z.detach(), centre, grad, *self.settings) for z, grad in moves]
         return points
 
-    def search(self, x, y):
-        self.fold()
+    def points(self, x, y):
         x = (torch.cat([x] * 3) if self.joined else x).to(memory_format=torch.channels_last)
         if self.joined:
             return self.ascend(x, 1, lambda z: self.both(z, y))[0].chunk(3)
-        return (*self.ascend(x, 1, lambda z: self.attack(z, y)), *self.ascend(x, 2, self.pair))
+        attack = self.ascend(x, 1, lambda z: self.attack(z, y))
+        return (*attack, *self.ascend(x, 2, self.pair)) if self.variation else attack
+
+    def search(self, x, y):
+        self.fold()
+        size = self.chunk or len(x)
+        parts = map(self.points, x.split(size), y.split(size))
+        return [torch.cat(point) for point in zip(*parts, strict=True)]
 
     def __call__(self, x, y):
-        if not self.graphed:
+        if not x.is_cuda:
             return self.search(x, y)
         if self.graph is None:
             self.inputs, self.graph = (x.clone(), y.clone()), torch.cuda.CUDAGraph()
@@ -124,3 +137,16 @@ class TunedSearch:
             slot.copy_(value)
         self.graph.replay()
         return tuple(z.clone() for z in self.outputs)
+
+
+def tuned_flavours(device, chunk, variation=True):
+    """The settings of `TunedSearch` worth timing on a device. The fastest is the baseline."""
+    gpu = device.type == "cuda"
+    native_bf16 = gpu or torch.cpu._is_avx512_bf16_supported()
+    dtypes = {"fp32": torch.float32} | ({"bf16": torch.bfloat16} if native_bf16 else {})
+    layout = {"joined": gpu and variation, "variation": variation, "chunk": None if gpu else chunk}
+    return {
+        f"tuned {name} {way}": {"dtype": dtype, "compiled": way == "compiled", **layout}
+        for name, dtype in dtypes.items()
+        for way in ("eager", "compiled")
+    }

@@ -8,8 +8,10 @@ struct Method {
 
 Method method(const Geometry& g) {
   if (scatters(g)) return {scatter_size, pack_scatter, scatter};
-  if (g.winograd) return {winograd_size, pack_winograd, winograd};
-  return {direct_size, pack_direct, direct};
+  if (!g.winograd) return {direct_size, pack_direct, direct};
+  if (g.stride == 1) return {winograd_size, pack_winograd<Unstrided>, winograd<Unstrided>};
+  if (g.transposed) return {winograd_size, pack_winograd<Strided<true>>, winograd<Strided<true>>};
+  return {winograd_size, pack_winograd<Strided<false>>, winograd<Strided<false>>};
 }
 
 Index packed_size(Geometry g) { return method(g).size(g); }

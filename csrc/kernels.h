@@ -13,6 +13,7 @@ namespace {
 
 #include "direct.h"
 #include "scatter.h"
+#include "schemes.h"
 #include "winograd.h"
 
 #include "conv.h"

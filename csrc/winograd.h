@@ -1,41 +1,12 @@
-// 3 x 3, stride-1 convolution by Winograd's F(4 x 4, 3 x 3) (Lavin and Gray, 2016): 36 products
-// for a tile of 16 outputs instead of 144. The interpolation points are 0, +-1, +-2 and infinity.
-// The input gradient is the same routine on flipped weights.
+// 3 x 3 convolution by a scheme S from schemes.h, applied along both axes. For a block of tiles it
+// transforms the inputs, makes one matrix product per pair of points, and transforms the products.
 
-constexpr int kTile = 4, kSpan = 6, kPoints = kSpan * kSpan;
-
-FR_INLINE void transform_weights(const Vec* g, int stride, Vec* u) {
-  const Vec a = g[0], b = g[stride], c = g[2 * stride];
-  const Vec near = (a + c) * (-1.f / 6), far = a * (1.f / 24) + c * (1.f / 6);
-  u[0] = a * (1.f / 4);
-  u[1] = near - b * (1.f / 6);
-  u[2] = near + b * (1.f / 6);
-  u[3] = far + b * (1.f / 12);
-  u[4] = far - b * (1.f / 12);
-  u[5] = c;
+// Weights are [panel][filter][filter][depth][panel width].
+Index winograd_size(const Geometry& g) {
+  return kFilters * kFilters * round_up(g.in_c, kLine) * round_up(g.out_c, kLanes);
 }
 
-FR_INLINE void transform_inputs(const Vec* d, Vec* v) {
-  const Vec even1 = d[4] - 4 * d[2], odd1 = d[3] - 4 * d[1], even2 = d[4] - d[2], odd2 = d[3] - d[1];
-  v[0] = 4 * (d[0] - d[2]) + even2;
-  v[1] = even1 + odd1;
-  v[2] = even1 - odd1;
-  v[3] = even2 + 2 * odd2;
-  v[4] = even2 - 2 * odd2;
-  v[5] = (d[5] - d[3]) - 4 * odd2;
-}
-
-FR_INLINE void transform_outputs(const Vec* m, Vec* y) {
-  const Vec even1 = m[1] + m[2], odd1 = m[1] - m[2], even2 = m[3] + m[4], odd2 = m[3] - m[4];
-  y[0] = m[0] + even1 + even2;
-  y[1] = odd1 + 2 * odd2;
-  y[2] = even1 + 4 * even2;
-  y[3] = odd1 + 8 * odd2 + m[5];
-}
-
-// Weights are [panel][point][depth][panel width].
-Index winograd_size(const Geometry& g) { return kPoints * round_up(g.in_c, kLine) * round_up(g.out_c, kLanes); }
-
+template <class S>
 void pack_winograd(const Weights& weights, float* packed, int threads) {
   const Geometry& g = weights.g;
   const Index panel = panel_width(g.out_c), depth = round_up(g.in_c, kLine);
@@ -43,110 +14,128 @@ void pack_winograd(const Weights& weights, float* packed, int threads) {
   for (int first = 0; first < g.out_c; first += panel)
     for (int in = 0; in < depth; ++in)
       for (int v = 0; v < panel; v += kLanes) {
-        Vec taps[9], columns[3][kSpan], u[kSpan];
+        Vec taps[9], columns[3][kFilters], u[kFilters];
         for (int tap = 0; tap < 9; ++tap) taps[tap] = weights(first + v, in, g.transposed ? 8 - tap : tap);
-        for (int s = 0; s < 3; ++s) transform_weights(taps + s, 3, columns[s]);
-        for (int i = 0; i < kSpan; ++i) {
-          transform_weights(&columns[0][i], kSpan, u);
-          for (int j = 0; j < kSpan; ++j)
-            store(packed + first * kPoints * depth + ((i * kSpan + j) * depth + in) * panel + v, u[j]);
+        for (int s = 0; s < 3; ++s) S::weights(taps[s], taps[3 + s], taps[6 + s], columns[s]);
+        float* to = packed + first * kFilters * kFilters * depth + in * panel + v;
+        for (int i = 0; i < kFilters; ++i) {
+          S::weights(columns[0][i], columns[1][i], columns[2][i], u);
+          for (int j = 0; j < kFilters; ++j, to += depth * panel) store(to, u[j]);
         }
       }
 }
 
 struct Tile {
   Index image;
-  int y, x;  // Of its first output pixel.
-
-  Tile(const Conv& c, Index number) {
-    const Index high = ceil_div(c.out_h, kTile), wide = ceil_div(c.out_w, kTile);
-    image = number / (high * wide), y = number / wide % high * kTile, x = number % wide * kTile;
-  }
+  int row, column;
 };
 
+template <class S>
+FR_INLINE Tile tile_at(const Conv& c, Index number) {
+  const Index high = ceil_div(c.out_h, S::kOutputs), wide = ceil_div(c.out_w, S::kOutputs);
+  return {number / (high * wide), int(number / wide % high), int(number % wide)};
+}
+
 // Writes a tile's transformed inputs as one row of each point's A, `stride` floats apart.
+template <class S>
 FR_INLINE void read_tile(const Conv& c, Tile t, float* row, Index stride) {
-  const int top = t.y - (c.g.transposed ? 2 - c.g.pad_h : c.g.pad_h);
-  const int left = t.x - (c.g.transposed ? 2 - c.g.pad_w : c.g.pad_w);
+  const int top = t.row * S::kStep + S::origin(c.g.pad_h, c.g.transposed);
+  const int left = t.column * S::kStep + S::origin(c.g.pad_w, c.g.transposed);
   const Index channels = c.g.in_c, pitch = c.in_w * channels;
   const Index corner = (t.image * c.in_h + top) * pitch + left * channels;
-  const auto transform = [&](Index k, Index n) FR_LAMBDA {
-    Vec d[kSpan], columns[kSpan][kSpan], v[kSpan];
-    for (int j = 0; j < kSpan; ++j) {
-      const bool inside = unsigned(left + j) < unsigned(c.in_w);
-      FR_UNROLL for (int i = 0; i < kSpan; ++i)
-        d[i] = inside && unsigned(top + i) < unsigned(c.in_h) ? load(c.x + corner + i * pitch + j * channels + k, n) : Vec{};
-      transform_inputs(d, columns[j]);
+  sweep(channels, [&](Index k, Index n) FR_LAMBDA {
+    Vec d[S::kInputs], columns[S::kInputs][S::kPoints], v[S::kPoints];
+    for (int j = 0; j < S::kInputs; ++j) {
+      FR_UNROLL for (int i = 0; i < S::kInputs; ++i) {
+        const bool inside = unsigned(left + j) < unsigned(c.in_w) && unsigned(top + i) < unsigned(c.in_h);
+        d[i] = inside ? load(c.x + corner + i * pitch + j * channels + k, n) : Vec{};
+      }
+      S::inputs(d, columns[j]);
     }
     float* to = row + a_column(k);
-    for (int i = 0; i < kSpan; ++i) {
-      FR_UNROLL for (int j = 0; j < kSpan; ++j) d[j] = columns[j][i];
-      transform_inputs(d, v);
-      FR_UNROLL for (int j = 0; j < kSpan; ++j, to += stride) store(to, v[j]);
+    for (int i = 0; i < S::kPoints; ++i) {
+      FR_UNROLL for (int j = 0; j < S::kInputs; ++j) d[j] = columns[j][i];
+      S::inputs(d, v);
+      FR_UNROLL for (int j = 0; j < S::kPoints; ++j, to += stride) store(to, v[j]);
     }
-  };
-  sweep(channels, transform);
+  });
   for (Index k = round_up(channels, kLanes); k % kLine; k += kLanes)
-    for (int point = 0; point < kPoints; ++point) store(row + a_column(k) + point * stride, Vec{});
+    for (int point = 0; point < S::kPoints * S::kPoints; ++point) store(row + a_column(k) + point * stride, Vec{});
 }
 
 // Turns one row of each point's C into a tile's outputs, for `count` channels from `first`.
+template <class S>
 FR_INLINE void write_tile(const Conv& c, Tile t, const float* row, Index stride, Index first, Index count) {
   const Epilogue finish{c.addend, c.gate, c.out, c.relu};
+  const int top = t.row * S::kOutputs, left = t.column * S::kOutputs;
   const Index channels = c.g.out_c, pitch = c.out_w * channels;
-  const Index corner = (t.image * c.out_h + t.y) * pitch + t.x * channels + first;
-  const int high = std::min(kTile, c.out_h - t.y), wide = std::min(kTile, c.out_w - t.x);
+  const Index corner = (t.image * c.out_h + top) * pitch + left * channels + first;
+  const int high = std::min(S::kOutputs, c.out_h - top), wide = std::min(S::kOutputs, c.out_w - left);
   sweep(count, [&](Index k, Index n) FR_LAMBDA {
     const Vec bias = c.bias ? load(c.bias + first + k, n) : Vec{};
-    Vec m[kSpan], columns[kSpan][kTile], y[kTile];
-    for (int j = 0; j < kSpan; ++j) {
-      FR_UNROLL for (int i = 0; i < kSpan; ++i) m[i] = load(row + (i * kSpan + j) * stride + k);
-      transform_outputs(m, columns[j]);
+    Vec m[S::kPoints], columns[S::kPoints][S::kOutputs], y[S::kOutputs];
+    for (int j = 0; j < S::kPoints; ++j) {
+      FR_UNROLL for (int i = 0; i < S::kPoints; ++i) m[i] = load(row + (i * S::kPoints + j) * stride + k);
+      S::outputs(m, columns[j]);
     }
     for (int i = 0; i < high; ++i) {
-      FR_UNROLL for (int j = 0; j < kSpan; ++j) m[j] = columns[j][i];
-      transform_outputs(m, y);
-      FR_UNROLL for (int j = 0; j < kTile; ++j)
+      FR_UNROLL for (int j = 0; j < S::kPoints; ++j) m[j] = columns[j][i];
+      S::outputs(m, y);
+      FR_UNROLL for (int j = 0; j < S::kOutputs; ++j)
         if (j < wide) finish(y[j] + bias, corner + i * pitch + j * channels + k, n);
     }
   });
 }
 
+// The image rows that a task is about to write, and those that the next task will read.
+template <class S>
+FR_INLINE Lookahead winograd_lookahead(const Conv& c, Partition::Task task) {
+  const auto line = [&](Index tile, int step, int offset, int height) FR_LAMBDA {
+    const Tile t = tile_at<S>(c, tile);
+    return std::min(t.image * height + std::min(t.row * step + offset, height), Index(c.batch) * height);
+  };
+  const Index end = task.first_row + task.rows;
+  const Index in_pitch = Index(c.in_w) * c.g.in_c, out_pitch = Index(c.out_w) * c.g.out_c;
+  Lookahead images;
+  images.add(c.x, line(end, S::kStep, 0, c.in_h) * in_pitch,
+             line(end + task.rows - 1, S::kStep, S::kStep + 1, c.in_h) * in_pitch);
+  for (const float* tensor : {c.addend, c.gate, (const float*)c.out})
+    images.add(tensor, line(task.first_row, S::kOutputs, 0, c.out_h) * out_pitch,
+               line(end - 1, S::kOutputs, S::kOutputs, c.out_h) * out_pitch);
+  images.pace(S::kPoints * S::kPoints * task.rows * c.g.in_c * c.g.out_c);
+  return images;
+}
+
+template <class S>
 void winograd_task(const Conv& c, Partition::Task task) {
+  constexpr int kPairs = S::kPoints * S::kPoints;
   const Index panel = panel_width(c.g.out_c), depth = round_up(c.g.in_c, kLine);
-  // The extra line keeps the 36 matrices out of each other's cache sets.
+  // The extra line keeps the matrices out of each other's cache sets.
   const Index capacity = round_up(task.rows, kGroup);
   const Index a_stride = capacity * depth + kLine, c_stride = capacity * panel + kLine;
-  float *const a = scratch(kPoints * (a_stride + c_stride)), *const products = a + kPoints * a_stride;
-  for (Index t = 0; t < task.rows; ++t) read_tile(c, Tile(c, task.first_row + t), a + a_row(t, depth), a_stride);
+  float *const a = scratch(kPairs * (a_stride + c_stride)), *const products = a + kPairs * a_stride;
+  for (Index t = 0; t < task.rows; ++t)
+    read_tile<S>(c, tile_at<S>(c, task.first_row + t), a + a_row(t, depth), a_stride);
 
-  // While multiplying, fetch this task's outputs and the next task's inputs.
-  const auto line = [&](Index tile, int offset, int height, Index pitch) {
-    const Tile t(c, tile);
-    return std::min(t.image * height + std::min(t.y + offset, height), Index(c.batch) * height) * pitch;
-  };
-  const Index end = task.first_row + task.rows, in_pitch = Index(c.in_w) * c.g.in_c, out_pitch = Index(c.out_w) * c.g.out_c;
-  Lookahead images;
-  images.add(c.x, line(end, 0, c.in_h, in_pitch), line(end + task.rows - 1, kSpan - 1, c.in_h, in_pitch));
-  for (const float* tensor : {c.addend, c.gate, (const float*)c.out})
-    images.add(tensor, line(task.first_row, 0, c.out_h, out_pitch), line(end - 1, kTile, c.out_h, out_pitch));
-  images.pace(kPoints * task.rows * depth * c.g.out_c);
-
+  Lookahead images = winograd_lookahead<S>(c, task);
   for (Index first = task.first_panel * panel; first < task.end_panel * panel; first += panel) {
-    for (int point = 0; point < kPoints; ++point)
-      multiply(a + point * a_stride, c.packed + (first * kPoints + point * panel) * depth,
-               products + point * c_stride, task.rows, depth, panel, images);
+    for (int pair = 0; pair < kPairs; ++pair) {
+      const Index filter = S::filter(pair / S::kPoints) * kFilters + S::filter(pair % S::kPoints);
+      multiply(a + pair * a_stride, c.packed + (first * kFilters * kFilters + filter * panel) * depth,
+               products + pair * c_stride, task.rows, depth, panel, images);
+    }
     for (Index t = 0; t < task.rows; ++t)
-      write_tile(c, Tile(c, task.first_row + t), products + t * panel, c_stride, first,
-                 std::min(panel, c.g.out_c - first));
+      write_tile<S>(c, tile_at<S>(c, task.first_row + t), products + t * panel, c_stride, first,
+                    std::min(panel, c.g.out_c - first));
   }
 }
 
+template <class S>
 void winograd(const Conv& c, int threads) {
-  const Index tiles = c.batch * ceil_div(c.out_h, kTile) * ceil_div(c.out_w, kTile);
-  // Small blocks stay in the second-level cache. Large weights cannot, so they get more tiles per read.
-  const Index limit = Index(c.g.in_c) * c.g.out_c <= 128 * 128 ? 36 : 96;
+  const Index tiles = c.batch * ceil_div(c.out_h, S::kOutputs) * ceil_div(c.out_w, S::kOutputs);
+  // Small blocks stay in the second-level cache. Large weights cannot, and need more tiles per read.
+  const Index limit = (Index(c.g.in_c) * c.g.out_c <= 128 * 128 ? 36 : 96) / (c.g.stride == 1 ? 1 : 3);
   const Partition split(tiles, ceil_div(c.g.out_c, panel_width(c.g.out_c)), limit, threads);
 #pragma omp parallel for num_threads(threads)
-  for (Index task = 0; task < split.tasks(); ++task) winograd_task(c, split[task]);
+  for (Index task = 0; task < split.tasks(); ++task) winograd_task<S>(c, split[task]);
 }

@@ -1,7 +1,4 @@
-import importlib
 import os
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,8 +7,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is first imported.
 
 import fastrobust as fr
-
-SHARED = Path(os.environ.get("FASTROBUST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+from tests.check_data import load_check_data
 
 
 def pytest_collection_modifyitems(items):
@@ -46,8 +42,4 @@ def fast():
 @pytest.fixture(scope="session")
 def shared():
     """The loaders of real images and of trained networks."""
-    if not (SHARED / "networks.py").exists():
-        pytest.skip(f"needs the check data in {SHARED}")
-    sys.path.insert(0, str(SHARED))
-    yield importlib.import_module("images"), importlib.import_module("networks")
-    sys.path.remove(str(SHARED))
+    return load_check_data()

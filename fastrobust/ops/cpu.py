@@ -91,13 +91,24 @@ def pointwise(
     return out
 
 
-def conv_method(x: Tensor, filter: Filter) -> str | None:
+def conv_method(x: Tensor, filter: Filter, transposed: bool = False) -> str | None:
     if x.dtype != torch.float32 or not filter.dense:
         return None
-    if filter.kernel == (3, 3) and filter.stride == (1, 1) and max(filter.padding) <= 2:
-        batch, channels, height, width = x.shape
-        tiles = batch * -(-height // 4) * -(-width // 4)
-        if channels >= 16 and min(height, width) >= 3 and tiles >= _MIN_WINOGRAD_TILES:
+    stride = filter.stride[0]
+    has_scheme = (
+        max(filter.padding) <= 2 if stride == 1 else (stride, filter.padding) == (2, (1, 1))
+    )
+    if filter.kernel == (3, 3) and has_scheme:
+        # Tiles are 4 x 4 on the convolution's output, which is a transposed call's input.
+        height, width = x.shape[2:] if transposed else filter.output_shape(x, None)[2:]
+        tiles = len(x) * -(-height // 4) * -(-width // 4)
+        # A strided tile saves less, so it must be nearly full.
+        fill = len(x) * height * width / (16 * tiles)
+        if (
+            x.shape[1] >= 16
+            and fill > (0.4 if stride == 1 else 0.75)
+            and tiles >= _MIN_WINOGRAD_TILES
+        ):
             return f"Winograd ({isa.name})"
     return f"direct ({isa.name})"
 
@@ -111,7 +122,7 @@ def conv(
     relu: bool = False,
     size: tuple[int, ...] | None = None,
 ) -> Tensor:
-    method = conv_method(x, filter)
+    method = conv_method(x, filter, size is not None)
     if method is None:
         return NotImplemented
     out = _new_activation(filter.output_shape(x, size))

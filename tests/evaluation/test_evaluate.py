@@ -8,7 +8,7 @@ from torch.utils import data
 
 import fastrobust as fr
 from fastrobust.evaluation.report import wilson_interval
-from tests.conftest import SHARED
+from tests.check_data import FOLDER
 from tests.helpers import (
     BALLS,
     Function,
@@ -189,7 +189,7 @@ def test_bad_data_and_names_are_refused():
 def stored_case(shared, model, norm, count):
     """The first images of a stored AutoAttack run, and how many of them it left standing."""
     images, networks = shared
-    cases = map(json.loads, (SHARED / "expected" / "autoattack.jsonl").read_text().splitlines())
+    cases = map(json.loads, (FOLDER / "expected" / "autoattack.jsonl").read_text().splitlines())
     case = next(c for c in cases if (c["model"], c["norm"]) == (model, norm))
     x, y = images.load("mnist" if "lenet" in model else "cifar10", "test")
     fallen = {

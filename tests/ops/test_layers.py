@@ -16,6 +16,8 @@ SHAPES = [
     (13, 128, 160, (4, 4), (3, 3), 1, (1, 1)),
     (2, 19, 21, (14, 11), (3, 3), 1, (0, 2)),
     (2, 3, 32, (12, 12), (3, 3), 1, (1, 1)),
+    (3, 32, 80, (16, 15), (3, 3), 2, (1, 1)),
+    (12, 17, 16, (7, 8), (3, 3), 2, (1, 1)),
     (1, 32, 64, (9, 8), (3, 3), 2, (1, 1)),
     (2, 64, 128, (7, 6), (1, 1), 2, (0, 0)),
     (1, 3, 16, (15, 16), (7, 7), 2, (3, 3)),
@@ -100,6 +102,9 @@ def test_winograd_takes_the_layers_that_it_suits():
     filter = layers.Filter(torch.randn(64, 64, 3, 3), padding=(1, 1))
     assert cpu.conv_method(torch.empty(3, 64, 8, 8), filter).startswith("Winograd")
     assert cpu.conv_method(torch.empty(1, 64, 4, 4), filter).startswith("direct")
+    filter.stride = 2, 2
+    assert cpu.conv_method(torch.empty(12, 64, 7, 8), filter).startswith("Winograd")
+    assert cpu.conv_method(torch.empty(12, 64, 10, 10), filter).startswith("direct")
 
 
 @pytest.mark.parametrize("threads", [1, 3, 16])
