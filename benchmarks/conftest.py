@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch._dynamo
 
 from tests.check_data import load_check_data
 
@@ -39,8 +40,9 @@ def check_data():
 @pytest.fixture(autouse=True)
 def baselines_at_their_best(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
-    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 256)
     torch.manual_seed(0)
+    with torch._dynamo.config.patch(recompile_limit=256):
+        yield
 
 
 def _megabytes(field):

@@ -1,4 +1,4 @@
-"""The headline: AT-VR's search and whole update on the CIFAR ResNet-18, l-infinity 8/255, 10 steps."""
+"""AT-VR's search and whole update on the CIFAR ResNet-18: l-infinity 8/255, 10 steps."""
 
 import copy
 from functools import partial
@@ -124,7 +124,7 @@ def test_update(race, case, tuned):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="takes over an hour on a CPU")
 def test_epoch(race, cifar):
-    """50,000 images through `train_atvr` with its defaults, the checks and augmentation included."""
+    """50,000 images through `train_atvr` with its defaults, checks and augmentation included."""
     data, model = [torch.cat([t] * 5) for t in cifar], fr.models.resnet18().cuda()
     options = {
         "threat": fr.Linf(EPS),

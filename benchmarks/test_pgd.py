@@ -1,4 +1,4 @@
-"""`fastrobust.pgd` as users call it, on small and large inputs, beside the peers that are installed."""
+"""`fastrobust.pgd` as users call it, on small and large inputs, beside any installed peers."""
 
 import importlib.util
 from functools import partial

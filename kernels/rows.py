@@ -78,7 +78,7 @@ def _smallest(
 def _peak_and_length(
     v: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A row's largest finite magnitude, and its l2 length, summed in doubles to keep tiny squares."""
+    """A row's largest finite magnitude, and its l2 length, in doubles to keep tiny squares."""
     peak = tl.zeros((BLOCK,), tl.float32)
     squares = tl.zeros((BLOCK,), tl.float64)
     first = 0

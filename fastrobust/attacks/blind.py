@@ -17,7 +17,7 @@ _STREAM = 2  # Lanes 0 and 1 belong to the gradient searches.
 def blind_search(
     classifier: Classifier, x: Tensor, y: Tensor, threat: Threat, seed: int, positions: Tensor
 ) -> Found:
-    """Push a shrinking random share of the parameter to the bound, and keep what raises the margin."""
+    """Push a shrinking random share of the parameter, and keep what raises the margin."""
     keys = row_keys(seed, positions, _STREAM, 0).to(x.device)
     noise, goal = Noise(keys, torch.ones(len(x), device=x.device)), Misclassify("margin")
     with searching(classifier, x, (), QUERIES, seed) as network, torch.no_grad():

@@ -88,7 +88,8 @@ def _ascend(
 ) -> list[Tensor]:
     """Run jobs from start to finish without waiting for the device. Return each `Found`, flat."""
     x, y, target, keys = samples
-    runs, results = _begin(jobs, x, keys, shared[0]), {}
+    runs = _begin(jobs, x, keys, shared[0])
+    results: dict[int, Found] = {}
     for step in range(max(job.iterates for job in jobs)):
         live = [run for run in runs if step < run.job.iterates]
         blocks = {run.lanes: run.rows.stop for run in live}

@@ -53,9 +53,7 @@ class PGD:
         if self.step_size is not None:
             object.__setattr__(self, "step_size", check_amount("step_size", self.step_size))
             if self.step_size == 0 and self.threat.eps > 0:
-                raise ValueError(
-                    "step_size is 0, so the attack would not move. Leave it out for the default."
-                )
+                raise ValueError("step_size is 0, so the attack would not move. Leave it out.")
 
     def __repr__(self) -> str:
         values = ((f.name, getattr(self, f.name), f.default) for f in fields(self)[1:])
@@ -79,7 +77,7 @@ class PGD:
         (found,) = search(batch.classifier, batch.pixels, [job], resolve_seed(seed), labels, target)
         if stuck := int((~found.moved & ~found.success).sum()):
             warnings.warn(
-                f"{stuck} of {len(batch.pixels)} images had a zero or NaN gradient at every step, so "
+                f"{stuck} of {len(batch.pixels)} images had a zero or NaN gradient throughout, so "
                 "PGD could not attack them. That is not robustness: look for rounding, detach() or "
                 "saturation in the model. evaluate() attacks such images without gradients.",
                 stacklevel=2,

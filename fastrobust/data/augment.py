@@ -12,7 +12,7 @@ _PAD = 4
 
 
 def augment(x: Tensor, kind: str, generator: torch.Generator) -> Tensor:
-    """``"crop"`` reflects 4 pixels on each side and crops back; ``"flip"`` mirrors half the images."""
+    """``"crop"`` reflects 4 pixels on each side and crops; ``"flip"`` mirrors half the batch."""
     if x.ndim != 4 or ("crop" in kind and min(x.shape[2:]) <= _PAD):
         raise ValueError(
             f"augment={kind!r} needs images (N, C, H, W), with sides over {_PAD} pixels for a "

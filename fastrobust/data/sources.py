@@ -1,4 +1,4 @@
-"""One view of the data that users hand in: a pair of tensors or arrays, a Dataset or a DataLoader."""
+"""One view of users' data: a pair of tensors or arrays, a Dataset or a DataLoader."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
@@ -72,12 +72,12 @@ class Source:
     @classmethod
     def of(cls, classifier: Classifier, data: Any) -> "Source":
         loader = data if isinstance(data, loading.DataLoader) else None
-        store = data if loader is None else loader.dataset
+        store: Any = data if loader is None else loader.dataset
         if loader is None and type(store) is loading.TensorDataset:
             store = store.tensors[:2]
         arrays = isinstance(store, tuple | list) and len(store) == 2 and loader is None
         if arrays and isinstance(store[0], Tensor | np.ndarray):
-            x, y = _checked(classifier, *store)
+            x, y = _checked(classifier, store[0], store[1])
             if x.nbytes <= _RESIDENT_BYTES:
                 x, y = x.to(classifier.device), y.to(classifier.device)
             return cls(classifier, (x, y.to(x.device)), torch.arange(len(x), device="cpu"))

@@ -75,7 +75,7 @@ def _layers(network: Network, x: torch.Tensor) -> list[LayerPath]:
         site.node: (site, layer)
         for site, layer in zip(rewritten.sites, rewritten.fold(binding), strict=True)
     }
-    rows = len(x) if x.is_cuda else math.ceil(len(x) / network.chunks(len(x), 1))
+    rows = math.ceil(len(x) / network.chunks(x, 1))
 
     def name(node: fx.Node, arguments: Any) -> str:
         used: list[fx.Node] = []

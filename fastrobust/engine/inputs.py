@@ -76,7 +76,7 @@ def class_count(classifier: Classifier, pixels: Tensor) -> int:
     shape = survey(classifier, pixels).output
     if len(shape) != 1 or shape[0] < 2:
         raise ValueError(
-            f"The model gives shape {tuple(shape)} for each image, but a classifier needs one logit "
+            f"The model gives shape {tuple(shape)} for each image, but a classifier needs a logit "
             "per class. For a single binary logit z, return torch.cat([-z, z], 1) / 2."
         )
     return shape[0]

@@ -45,7 +45,7 @@ def remember(classifier: Classifier, x: Tensor, topic: Hashable, make: Callable[
     modules = list(classifier.module.modules())
     weights = (p for module in modules for p in module._parameters.values() if p is not None)
     selector: Any = classifier.logits
-    key = (
+    key: Any = (
         topic,
         x.shape[1:],
         x.device,

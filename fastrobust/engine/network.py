@@ -76,17 +76,17 @@ class Network:
 
         return forward
 
-    def chunks(self, samples: int, lanes: int) -> int:
-        """Into how many parts a CPU should split a batch.
+    def chunks(self, x: Tensor, lanes: int) -> int:
+        """Into how many parts to split a batch. Only a CPU gains by it.
 
         Small parts keep activations in cache, but every part reads all the weights again, so a
-        part's widest layer is made about as large as the weights.
+        part's widest layer is made about a third as large as the weights.
         """
-        if not self.facts.independent:
+        if not self.facts.independent or x.device.type != "cpu":
             return 1
         weights = sum(p.numel() for p in self.classifier.module.parameters())
-        rows = max(max(weights, 1 << 20) // self.facts.widest, 16)
-        return min(-(-samples * lanes // rows), samples)
+        rows = max(max(weights // 3, 1 << 20) // self.facts.widest, 16)
+        return min(-(-len(x) * lanes // rows), len(x))
 
     def run(
         self,
@@ -103,21 +103,18 @@ class Network:
                 the GPU or is otherwise unfit for a CUDA graph.
         """
         count, device = len(samples[0]), samples[0].device
-        if device.type == "cpu":
+        if not (self.fast and self.fast[0].graphs) or key is None:
             forward = self.forward(count)
-            split = (t.tensor_split(self.chunks(count, lanes)) for t in samples)
+            split = (t.tensor_split(self.chunks(samples[0], lanes)) for t in samples)
             results = [search(forward, part, shared) for part in zip(*split, strict=True)]
             return [torch.cat(parts) for parts in zip(*results, strict=True)]
-        graphs = self.fast[0].graphs if self.fast else None
-        if not self.fast or not graphs or key is None or torch.cuda.is_current_stream_capturing():
-            return search(self.forward(count), samples, shared)
 
         def whole(
             *inputs: Tensor,
         ) -> list[Tensor]:  # Folding is recorded too: it reads live weights.
             return search(self.forward(count), inputs[: len(samples)], inputs[len(samples) :])
 
-        binding = self.fast[1]
+        graphs, binding = self.fast[0].graphs, self.fast[1]
         weights = (t for i, t in enumerate(binding.inputs) if i != binding.images)
         addresses = tuple(t.data_ptr() for t in weights if isinstance(t, Tensor))
         key = key, addresses, state.arithmetic(device)

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -105,7 +105,7 @@ class Rewritten:
     def _adopt(self) -> None:
         producers = {site.node: site for site in self.sites}
         for site in self.sites:
-            _, _, value, addend = site.node.args
+            value, addend = cast(tuple[fx.Node, ...], site.node.args[2:])
             if value not in producers or value is addend or min(value.users) is not site.node:
                 continue
             producer = producers[value]

@@ -52,11 +52,14 @@ def differentiable() -> Iterator[None]:
 @contextmanager
 def exact(device: torch.device) -> Iterator[None]:
     """Full float32: no autocast, and no TF32, whose error flips labels near the boundary."""
+    backends: Any = torch.backends
+    settings = [backends.mkldnn.conv, backends.mkldnn.matmul]
+    if device.type == "cuda":
+        settings = [backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul]
     with ExitStack() as stack:
         stack.enter_context(torch.autocast(device.type, enabled=False))
-        if device.type == "cuda":
-            backends: Any = torch.backends
-            for setting in (backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul):
+        for setting in settings:
+            if setting.fp32_precision not in ("none", "ieee"):
                 stack.callback(setattr, setting, "fp32_precision", setting.fp32_precision)
                 setting.fp32_precision = "ieee"
         yield

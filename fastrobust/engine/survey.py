@@ -91,19 +91,24 @@ def survey(classifier: Classifier, x: Tensor, layers: Sequence[Layer] = ()) -> S
 
     def take() -> Survey:
         module = classifier.module
-        with state.differentiable(), state.exact(x.device), uncompiled():
-            with state.mode(module, training=False), state.buffers_restored(module):
-                try:
-                    return _take(classifier, x, layers)
-                except torch.OutOfMemoryError:
-                    raise
-                except RuntimeError as error:
-                    nhwc = x.ndim == 4 and x.shape[3] <= 4 < x.shape[1]
-                    hint = " They look like NHWC: use x.permute(0, 3, 1, 2)." if nhwc else ""
-                    hint = " If they are grey, use x[:, None]." if x.ndim == 3 else hint
-                    raise ValueError(
-                        f"The model cannot take images of shape {tuple(x.shape)}.{hint} "
-                        f"On a batch of two it raised: {error}"
-                    ) from error
+        with (
+            state.differentiable(),
+            state.exact(x.device),
+            uncompiled(),
+            state.mode(module, training=False),
+            state.buffers_restored(module),
+        ):
+            try:
+                return _take(classifier, x, layers)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                nhwc = x.ndim == 4 and x.shape[3] <= 4 < x.shape[1]
+                hint = " They look like NHWC: use x.permute(0, 3, 1, 2)." if nhwc else ""
+                hint = " If they are grey, use x[:, None]." if x.ndim == 3 else hint
+                raise ValueError(
+                    f"The model cannot take images of shape {tuple(x.shape)}.{hint} "
+                    f"On a batch of two it raised: {error}"
+                ) from error
 
     return remember(classifier, x, ("survey", *layers), take)

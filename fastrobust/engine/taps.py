@@ -85,7 +85,7 @@ def tapped(model: nn.Module, layers: Sequence[Layer]) -> Iterator[Taps]:
                 )
             else:
                 hooks, hook = _find(model, str(layer))._forward_hooks, partial(_keep_output, seen)
-            # Registering would give the hook a new id each time, and so invalidate a captured graph.
+            # Registering would give the hook a new id each time, invalidating a captured graph.
             hooks[-1 - number] = hook
             stack.callback(hooks.pop, -1 - number)
             taps.append((layer, seen))

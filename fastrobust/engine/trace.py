@@ -69,10 +69,10 @@ def remove_writes(graph: fx.Graph, trace: Trace) -> bool:
     Returns:
         Whether that was possible. If it was not, the graph still computes the same function.
     """
-    for node, written in trace.writes.items():
-        if any(alias.op == "placeholder" for arg in written for alias in trace.aliases(arg)):
+    for changed in trace.writes.values():
+        if any(alias.op == "placeholder" for arg in changed for alias in trace.aliases(arg)):
             raise UnsupportedError("it changes its own weights or buffers while it runs")
-        if len(written) > 1:
+        if len(changed) > 1:
             return False
     for node, (written,) in trace.writes.items():
         shared = trace.aliases(written)

@@ -50,6 +50,7 @@ def name_attacks(threats: Attacks) -> dict[str, Attack]:
 
 def _doubts(facts: Survey, logits: Tensor) -> list[str]:
     probabilities = (logits >= 0).all() and ((logits.sum(1) - 1).abs() < 1e-3).all()
+    broken = not logits.isfinite().all()
     signs = {
         "The model is random in eval mode. Each verdict rests on one draw, and gradients were not "
         "averaged, so these accuracies may be far too high.": facts.random,
@@ -57,7 +58,7 @@ def _doubts(facts: Survey, logits: Tensor) -> list[str]:
         "depend on the batches.": not facts.independent,
         "The model returns probabilities, whose gradients vanish and weaken the attacks. "
         "Evaluate it without its last softmax.": probabilities,
-        "The model returns NaN or infinity on clean images, which count as wrong.": not logits.isfinite().all(),
+        "The model returns NaN or infinity on clean images, which count as wrong.": broken,
     }
     return [message for message, seen in signs.items() if seen]
 
@@ -66,13 +67,13 @@ def _masking(blind: Counter[str], misled: Counter[str], samples: int) -> list[st
     signs = [
         (
             name,
-            f"{count} images had a zero or NaN gradient at every step, and got only a weak random search",
+            f"{count} images never had a usable gradient, and got only a random search",
         )
         for name, count in blind.items()
         if count
     ]
     signs += [
-        (name, f"{count} images withstood every local ascent but fell to a search from further out")
+        (name, f"{count} images withstood every local ascent but fell to a wider search")
         for name, count in misled.items()
         if count > max(_MISLED_SHARE * samples, 2)
     ]

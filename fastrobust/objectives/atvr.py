@@ -39,7 +39,7 @@ class AT(Term):
         if attack.steps == 1 and isinstance(attack.threat, Linf):
             warnings.warn(
                 "One-step training works for l2 only (Dai et al., 2022, Table 12). Under "
-                "l-infinity a model can learn to defeat the one step and nothing else: use more steps.",
+                "l-infinity a model can learn to defeat that step and nothing else. Use more.",
                 stacklevel=2,
             )
         super().__init__(attack.job(), search_mode)

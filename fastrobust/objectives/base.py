@@ -88,7 +88,8 @@ class Objective:
         # A term that is switched off costs no search, and no pass that would move BatchNorm.
         weighted = [(weight * term.strength, term) for weight, term in self.terms]
         active = [(weight, term) for weight, term in weighted if weight] or weighted
-        total, measured = [], {}
+        total: list[Tensor] = []
+        measured: dict[str, Tensor] = {}
         for train_mode, group in itertools.groupby(
             active, lambda pair: pair[1].search_mode == "train"
         ):

@@ -57,7 +57,7 @@ def step(z: Tensor, x: Tensor, grad: Tensor, threat: _Ball, size: float, *, k: i
 def project(z: Tensor, x: Tensor, threat: _Ball) -> Tensor:
     """Bring `z` into the lp `threat` around `x` and into [0, 1].
 
-    For l-infinity and l1 this is the nearest such image. For l2 it scales into the ball, then clips.
+    For l-infinity and l1 this is the nearest such image. For l2 it scales, then clips.
     """
     return step(z, x, z, threat, 0.0)
 

@@ -92,9 +92,10 @@ def _variant(value: Any) -> Hashable:
 def _disagree(got: Any, want: Any) -> bool:
     if isinstance(want, tuple):
         return any(map(_disagree, got, want))
-    tolerance = 2e-2 if want.element_size() == 2 else 1e-3
-    got, want = (t.double().where(want.isfinite(), 0) for t in (got, want))
-    return not (got - want).norm() <= tolerance * want.norm()
+    # In 16 bits the twin rounds before it adds the bias, which may cancel most of the value.
+    tolerance, finite = 5e-2 if want.element_size() == 2 else 1e-3, want.isfinite()
+    error, length = (t.where(finite, 0).norm(dtype=torch.float32) for t in (got - want, want))
+    return not error <= tolerance * length
 
 
 class Fused(Generic[P, R]):

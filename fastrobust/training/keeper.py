@@ -56,10 +56,10 @@ class Keeper:
         if not finite:
             self._classifier.module.load_state_dict(self._sound)
             done = len(self._run.history)
+            when = f"the end of epoch {done}" if done else "before training"
             raise FloatingPointError(
-                f"The loss or the weights became NaN or infinite in epoch {done + 1}. The model has "
-                f"its weights from {f'the end of epoch {done}' if done else 'before training'} "
-                "again. Lower lr, or the weight of the penalty."
+                f"The loss or the weights became NaN or infinite in epoch {done + 1}. The model "
+                f"has its weights from {when} again. Lower lr, or the weight of the penalty."
             )
 
     def _collapsed(self) -> bool:
@@ -104,9 +104,9 @@ class Keeper:
                 variation_terms(self._run.objective)
             )
             warnings.warn(
-                "The model has collapsed: it gives one class for every image, so its accuracy under "
-                f"attack is only that class's share. Try to {penalty}lower lr, start from a smaller "
-                "radius, or train for longer.",
+                "The model has collapsed: it gives one class for every image, so its accuracy "
+                f"under attack is only that class's share. Try to {penalty}lower lr, start "
+                "from a smaller radius, or train for longer.",
                 stacklevel=4,
             )
         return record

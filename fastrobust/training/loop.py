@@ -14,8 +14,7 @@ from fastrobust.engine import state
 from fastrobust.engine.classifier import as_classifier
 from fastrobust.engine.network import repeated
 from fastrobust.objectives.base import Objective
-from fastrobust.ops.backend import current_backend
-from fastrobust.training.callbacks import Callback, Loss, Run, Warmup, variation_terms
+from fastrobust.training.callbacks import Callback, Loss, Run, Warmup
 from fastrobust.training.feed import Augment, Feed
 from fastrobust.training.keeper import Keeper
 from fastrobust.training.optimizers import (
@@ -24,7 +23,7 @@ from fastrobust.training.optimizers import (
     build_optimizer,
     build_scheduler,
 )
-from fastrobust.training.progress import Progress
+from fastrobust.training.progress import Choices, Progress, describe
 
 History = list[dict[str, Any]]
 
@@ -74,7 +73,8 @@ def _epochs(
 ) -> None:
     scheduler, per_update = schedule
     for epoch in range(1, run.epochs + 1):
-        began, totals = time.perf_counter(), {}
+        began = time.perf_counter()
+        totals: dict[str, Any] = {}
         samples: Counter[str] = Counter()
         record: dict[str, Any] = {"epoch": epoch, "lr": float(run.optimizer.param_groups[0]["lr"])}
         for x, y in feed:
@@ -108,33 +108,6 @@ def _place(model: nn.Module, device: str | torch.device | None) -> torch.device:
             raise ValueError(f"device is {device!r}, but PyTorch sees no GPU. Use device='cpu'.")
         model.to(device)
     return as_classifier(model).device or torch.device("cpu")
-
-
-def _describe(run: Run, feed: Feed, callbacks: Sequence[Callback], **given: Any) -> dict[str, str]:
-    group, held_out = run.optimizer.param_groups[0], feed.held_out
-    numbers = [f"{k} {float(group[k]):g}" for k in ("lr", "momentum", "weight_decay") if k in group]
-    idle = given["device"].type == "cpu" and torch.cuda.is_available()
-    scheduler = given["scheduler"] or "constant"
-    warmups = [
-        c.length(run) for c in callbacks if isinstance(c, Warmup) and variation_terms(run.objective)
-    ]
-    return {
-        "objective": getattr(run.objective, "__name__", repr(run.objective)),
-        **{
-            "warm-up": f"variation off for {n:.3g} epochs, then rising for {n:.3g}"
-            for n in warmups
-            if n
-        },
-        "data": f"{len(feed.source)} images, batch {feed.batch_size}, {run.epochs} epochs, "
-        f"augment {getattr(given['augment'], '__name__', given['augment'])}, seed {given['seed']}",
-        "validation": "none"
-        if held_out is None
-        else f"{len(held_out)} images, keep {given['keep']}",
-        "optimizer": f"{type(run.optimizer).__name__}, {', '.join(numbers)}, "
-        f"{scheduler if isinstance(scheduler, str) else 'own'} schedule",
-        "device": f"{given['device']}, {given['precision']}, {current_backend()} backend"
-        + " (a GPU is idle: pass device='cuda')" * idle,
-    }
 
 
 def train(
@@ -202,12 +175,8 @@ def train(
         schedule = build_scheduler(scheduler, built, run.steps)
         keeper = Keeper(run, feed, keep, precision, seed)
         if verbose:
-            given = {"scheduler": scheduler, "augment": augment, "keep": keep, "seed": seed}
-            callbacks.append(
-                Progress(
-                    _describe(run, feed, callbacks, device=device, precision=precision, **given)
-                )
-            )
+            choices = Choices(scheduler, augment, keep, device, precision, seed)
+            callbacks.append(Progress(describe(run, feed, callbacks, choices)))
         stack.enter_context(_training_mode(classifier.module))
         stack.enter_context(repeated(run.steps))
         stack.callback(built.zero_grad)

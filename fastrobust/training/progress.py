@@ -1,12 +1,55 @@
 """What a run prints: its settings, a bar with the time left, and a line for each epoch."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import torch
 from tqdm.auto import tqdm
 
-from fastrobust.training.callbacks import Callback, Run
+from fastrobust.ops.backend import current_backend
+from fastrobust.training.callbacks import Callback, Run, Warmup, variation_terms
+from fastrobust.training.feed import Augment, Feed
+from fastrobust.training.optimizers import SchedulerChoice
 
 _SHARES = ("accuracy", "validation_")
+
+
+class Choices(NamedTuple):
+    """The resolved settings that a `Run` does not show."""
+
+    scheduler: SchedulerChoice
+    augment: Augment
+    keep: str
+    device: torch.device
+    precision: str
+    seed: int
+
+
+def _name(value: Any) -> str:
+    return getattr(value, "__name__", str(value))
+
+
+def describe(
+    run: Run, feed: Feed, callbacks: Sequence[Callback], chosen: Choices
+) -> dict[str, str]:
+    lines = {"objective": _name(run.objective)}
+    for warmup in callbacks if variation_terms(run.objective) else ():
+        if isinstance(warmup, Warmup) and (length := warmup.length(run)):
+            lines["warm-up"] = f"variation off for {length:.3g} epochs, then rising for as many"
+    lines["data"] = (
+        f"{len(feed.source)} images, batch {feed.batch_size}, {run.epochs} epochs, "
+        f"augment {_name(chosen.augment)}, seed {chosen.seed}"
+    )
+    if feed.held_out is not None:
+        lines["validation"] = f"{len(feed.held_out)} images, keep {chosen.keep}"
+    group, scheduler = run.optimizer.param_groups[0], chosen.scheduler or "constant"
+    numbers = [f"{k} {float(group[k]):g}" for k in ("lr", "momentum", "weight_decay") if k in group]
+    schedule = f"{scheduler if isinstance(scheduler, str) else 'own'} schedule"
+    lines["optimizer"] = ", ".join([type(run.optimizer).__name__, *numbers, schedule])
+    lines["device"] = f"{chosen.device}, {chosen.precision}, {current_backend()} backend"
+    if chosen.device.type == "cpu" and torch.cuda.is_available():
+        lines["device"] += " (a GPU is idle: pass device='cuda')"
+    return lines
 
 
 def _figure(name: str, value: float) -> str:

@@ -286,7 +286,8 @@ def test_importing_changes_no_global_setting_and_works_without_the_extension():
 import logging, sys, warnings, torch
 sys.modules["_fastrobust_C"] = None
 def settings():
-    return torch.get_num_threads(), torch.backends.cudnn.benchmark, logging.root.level, torch.initial_seed()
+    threads, seed = torch.get_num_threads(), torch.initial_seed()
+    return threads, seed, torch.backends.cudnn.benchmark, logging.root.level
 before = settings()
 import fastrobust as fr
 model, x = torch.nn.Linear(4, 2), torch.full((3, 4), 0.5)

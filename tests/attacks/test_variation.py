@@ -82,7 +82,7 @@ def test_bad_layers_are_named():
     model, x = nn.Sequential(nn.Linear(4, 4), shared, nn.Linear(4, 4), shared), interior(2, 4)
     with pytest.raises(ValueError, match="'1' ran 2 times"):
         fr.variation_pair(model, x, fr.L2(1), layer="1")
-    with pytest.raises(ValueError, match="no submodule 'clasifier'. Did you mean 'classifier'"):
+    with pytest.raises(ValueError, match=r"no submodule 'clasifier'. Did you mean 'classifier'"):
         fr.variation_pair(small_resnet(), interior(2, 3, 8, 8), fr.L2(1), layer="clasifier")
     with pytest.raises(TypeError, match="layer must be"):
         fr.variation_pair(model, x, fr.L2(1), layer=shared)

@@ -24,7 +24,7 @@ QUICK = fr.PGD(fr.Linf(0.1), steps=2)
 
 
 def linear_case(classes, threat, scale=1.0):
-    """A model, data, and who is robust, at a radius that breaks about half. Some labels are wrong."""
+    """A model, data with five wrong labels, a radius that breaks half, and who is robust."""
     weight, x = torch.randn(classes, 40), interior(100, 40)
     bias = -weight.sum(1) / 2
     logits = x @ weight.T + bias

@@ -1,0 +1,124 @@
+"""As much of the GPU path as a CPU can run."""
+
+from contextlib import contextmanager, nullcontext
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import fastrobust as fr
+from fastrobust.attacks import driver
+from fastrobust.engine import graphs, plan
+from fastrobust.ops import backend
+from tests.helpers import saturated, small_resnet
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels run on the GPU here")
+@pytest.mark.parametrize("preactivation", [False, True])
+def test_a_search_on_the_interpreted_triton_kernels_matches_the_reference(
+    preactivation, monkeypatch
+):
+    pytest.importorskip("triton")
+    from fastrobust import kernels
+
+    model, x, y = small_resnet(preactivation), saturated(2, 3, 8, 8), [0, 1]
+    attack = fr.PGD(fr.L2(1), steps=2, keep="last", random_start=False)
+    with fr.use_backend("reference"):
+        want = attack(model, x, y) - x
+    monkeypatch.setattr(backend, "_load", lambda device_type: kernels)
+    with fr.use_backend("fast"), torch.autocast("cpu", torch.float16):
+        assert "Triton" in str(fr.explain(model, x))
+        got = attack(model, x, y) - x
+    assert (got - want).norm() < 0.1 * want.norm()
+
+
+class Recorder(TorchDispatchMode):
+    """Stands in for a CUDA graph: it repeats the recorded operations on the recorded tensors."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.replays = [], 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        assert function.overloadpacket.__name__ not in (
+            "_local_scalar_dense",
+            "nonzero",
+            "lift_fresh",
+        )
+        result = function(*args, **kwargs or {})
+        if not function.is_view and isinstance(result, torch.Tensor | tuple | list):
+            self.calls.append(lambda: self.repeat(result, function, args, kwargs or {}))
+        return result
+
+    @staticmethod
+    def repeat(result, function, args, kwargs):
+        new = function(*args, **kwargs)
+        for old, value in zip(
+            *(torch.utils._pytree.tree_leaves(t) for t in (result, new)), strict=True
+        ):
+            old.data.copy_(value)
+
+    def pool(self):
+        return None
+
+    def replay(self):
+        self.replays += 1
+        with torch.no_grad():
+            for call in self.calls:
+                call()
+
+
+@pytest.fixture
+def recorded(monkeypatch):
+    """Send CPU searches through the graph cache, with `Recorder` as the graph."""
+    from fastrobust.ops import cpu
+
+    made, launch, make_plan = [], cpu._launch, plan._make_plan
+
+    @contextmanager
+    def recording(graph, *args, **options):
+        def note(*arguments):
+            graph.calls.append(lambda: launch(*arguments))
+            launch(*arguments)
+
+        made.append(graph)
+        with monkeypatch.context() as patch, graph:
+            patch.setattr(cpu, "_launch", note)
+            patch.setattr(cpu.memory, "empty", lambda *shape: torch.empty(shape))
+            yield
+
+    monkeypatch.setattr(
+        plan, "_make_plan", lambda *a: plan.Plan(make_plan(*a).rewritten, graphs.GraphCache())
+    )
+    monkeypatch.setattr(graphs, "_side_stream", lambda device: None)
+    for name, stand_in in {
+        "CUDAGraph": Recorder,
+        "graph": recording,
+        "device": nullcontext,
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    return made
+
+
+def test_a_recorded_search_never_reads_a_value_and_follows_data_radii_and_weights(
+    recorded, fast, monkeypatch
+):
+    model, kept = small_resnet(), []
+    classifier = fr.Classifier(model, mean=0.5, std=0.25, data="pixels")
+    for seed, count in enumerate([8, 8, 5, 8, 8]):
+        x, y = saturated(count, 3, 8, 8), torch.randint(10, (count,))
+        attack = fr.PGD(fr.L1(1 + seed), steps=2)
+        jobs = [attack.job(), fr.Variation(fr.L2(1 + seed), layer="layer1", steps=3).job]
+        got = driver.search(classifier, x, jobs, seed, y)
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                graphs.GraphCache, "run", lambda _, function, key, inputs: function(*inputs)
+            )
+            kept.append((got, driver.search(classifier, x, jobs, seed, y)))
+        model.conv1.weight.data.normal_(0, 0.2)
+        model.bn1.running_mean.normal_(0, 0.2)
+        if seed == 3:  # New addresses must not be served by the old graph.
+            model.conv1.weight.data = -model.conv1.weight.data
+    assert [graph.replays for graph in recorded] == [3]
+    for got, want in kept:
+        torch.testing.assert_close(got, want, rtol=0, atol=0)
