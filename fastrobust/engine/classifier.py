@@ -175,8 +175,14 @@ def _check_statistics(mean: Tensor, std: Tensor) -> list[Any]:
 
 
 def as_classifier(model: nn.Module) -> Classifier:
-    """The model as a `Classifier`, also when one is hidden inside compile or DDP wrappers."""
+    """The model as a `Classifier`, also when it is one that has been compiled."""
     inner = _unwrap(model) if isinstance(model, nn.Module) else model
     if not isinstance(inner, Classifier):
         return Classifier(model)
+    wrappers = (m for m in model.modules() if isinstance(m, nn.parallel.DistributedDataParallel))
+    if any(_unwrap(wrapper) is inner for wrapper in wrappers):
+        raise TypeError(  # Loss passes would go round it, and exchange no gradients.
+            "DistributedDataParallel must be inside the Classifier, not around it: "
+            "Classifier(DistributedDataParallel(net), ...)."
+        )
     return inner

@@ -86,6 +86,16 @@ def _take(classifier: Classifier, x: Tensor, layers: Sequence[Layer]) -> Survey:
     )
 
 
+def _switches(model: nn.Module) -> tuple:
+    """The attributes that may turn noise or batch statistics on. Integers may be call counters."""
+    return tuple(
+        value
+        for module in model.modules()
+        for name, value in vars(module).items()
+        if type(value) in (bool, float, str) and name != "training"
+    )
+
+
 def survey(classifier: Classifier, x: Tensor, layers: Sequence[Layer] = ()) -> Survey:
     """Survey a model for images shaped like `x`, or recall an earlier survey."""
 
@@ -111,4 +121,4 @@ def survey(classifier: Classifier, x: Tensor, layers: Sequence[Layer] = ()) -> S
                     f"On a batch of two it raised: {error}"
                 ) from error
 
-    return remember(classifier, x, ("survey", *layers), take)
+    return remember(classifier, x, ("survey", *layers, _switches(classifier.module)), take)

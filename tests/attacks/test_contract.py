@@ -156,6 +156,20 @@ def test_compiled_models_are_searched_as_written(case):
     assert fr.Variation(ATTACK, layer="layer1")(compiled, x, y) > 0
 
 
+def test_a_distributed_model_is_searched_inside_its_wrapper(case):
+    model, x, y = case
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    try:
+        wrap = nn.parallel.DistributedDataParallel
+        assert torch.equal(ATTACK(wrap(model), x, y, seed=0), ATTACK(model, x, y, seed=0))
+        with pytest.raises(TypeError, match="inside the Classifier"):
+            fr.AT(THREAT)(wrap(fr.Classifier(model)), x, y)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
 def test_named_logits_are_found_and_ambiguous_ones_are_asked_for(case, backend):
     model, x, y = case
     want, output = ATTACK(model, x, y, seed=0), namedtuple("Output", "extra logits")

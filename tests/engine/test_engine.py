@@ -308,6 +308,12 @@ def test_lanes_are_joined_only_when_samples_are_independent(mixes, want):
     assert sizes == want
 
 
+def test_a_switch_to_batch_statistics_is_noticed():
+    model = Function(lambda m, x: m.head(x - x.mean(0) if m.centre else x), head=nn.Linear(4, 3))
+    for model.centre, path in ((False, "fast"), (True, "plain")):
+        assert fr.explain(model, torch.rand(4, 4)).path == path
+
+
 def test_a_batch_in_parts_gives_the_result_of_the_whole(fast, monkeypatch):
     model, x = small_resnet(), torch.rand(9, 3, 16, 16)
     whole = fr.variation_pair(model, x, fr.L1(3), steps=1, seed=0)
