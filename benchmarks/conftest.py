@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch._dynamo
 
-from tests.check_data import load_check_data
+from tests.check_data import FOLDER, load_check_data
 
 GPU = torch.cuda.is_available()
 
@@ -22,6 +22,7 @@ def pytest_benchmark_update_machine_info(config, machine_info):
     machine_info.clear()
     machine_info["cpu"] = f"{cpu.get('brand_raw')} (family {cpu.get('family')})"
     machine_info["vectors"] = torch.backends.cpu.get_cpu_capability()
+    machine_info["images"] = "real" if FOLDER.exists() else "noise"
     machine_info["threads"] = torch.get_num_threads()
     machine_info["gpu"] = torch.cuda.get_device_name() if GPU else None
     machine_info |= {name: importlib.metadata.version(name) for name in ("torch", "triton")}

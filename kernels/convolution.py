@@ -51,12 +51,10 @@ def conv_kernel(
     CHANNELS: tl.constexpr,
     DEPTH: tl.constexpr,
     THIN: tl.constexpr,
-    SWAP: tl.constexpr,
 ) -> None:
     """One program computes PIXELS x CHANNELS outputs of one phase, DEPTH products at a time.
 
-    DEPTH divides the input channels, unless THIN: then a slice spans several taps. SWAP computes
-    the transposed product, which keeps the tensor cores busier when CHANNELS is small.
+    DEPTH divides the input channels, unless THIN: then a slice spans several taps.
     """
     # Neighbouring programs read the same inputs, which are then still in cache.
     panels, phases = tl.cdiv(out_c, CHANNELS), out_step * out_step
@@ -75,7 +73,7 @@ def conv_kernel(
     top = tl.where(image < batch, top, -(1 << 20))
     filters = (tl.minimum(n, out_c - 1) * kernel_h * kernel_w + first_r * kernel_w + first_s) * in_c
 
-    total = tl.zeros((CHANNELS, PIXELS) if SWAP else (PIXELS, CHANNELS), tl.float32)
+    total = tl.zeros((PIXELS, CHANNELS), tl.float32)
     k = tl.arange(0, DEPTH)[None, :]
     next_r, next_s, next_c = 0, 0, 0
     for part in range(tl.cdiv(taps_y * taps_x * in_c, DEPTH)):
@@ -96,21 +94,21 @@ def conv_kernel(
         a = tl.load(
             x + (r * in_w + s) * tap_step * in_c + (patches[:, None] + c), mask=inside, other=0.0
         )
-        total = tl.dot(b, a.T, total) if SWAP else tl.dot(a, b.T, total)
+        total = tl.dot(a, b.T, total)
         tap_done = next_c + DEPTH >= in_c
         row_done = tap_done & (next_s + 1 >= taps_x)
         next_c = tl.where(tap_done, 0, next_c + DEPTH)
         next_s = tl.where(row_done, 0, next_s + tap_done.to(tl.int32))
         next_r += row_done.to(tl.int32)
 
-    y = (total.T if SWAP else total) + read_bias(bias, n, n < out_c, flags)[None, :]
+    y = total + read_bias(bias, n, n < out_c, flags)[None, :]
     row, column = i * out_step + phase_y, j * out_step + phase_x
     at = (((image * out_h + row) * out_w + column) * out_c)[:, None] + n[None, :]
     real = ((image < batch) & (row < out_h) & (column < out_w))[:, None] & (n < out_c)[None, :]
     finish(y.to(out.dtype.element_ty), addend, gate, out, at, real, flags)
 
 
-def conv_options(pixels: int, in_c: int, out_c: int, taps: int) -> dict[str, Any]:
+def conv_options(in_c: int, out_c: int) -> dict[str, Any]:
     """Block sizes from the shape alone, so that a run repeats exactly."""
     depth = next((d for d in (64, 32, 16) if in_c % d == 0), 32)
     channels = min(max(triton.next_power_of_2(out_c), 16), 128)
@@ -119,7 +117,6 @@ def conv_options(pixels: int, in_c: int, out_c: int, taps: int) -> dict[str, Any
         "CHANNELS": channels,
         "DEPTH": depth,
         "THIN": in_c % depth != 0,
-        "SWAP": False,
         "num_warps": 8 if channels == 128 else 4,
         "num_stages": 3,
     }
@@ -146,8 +143,7 @@ def conv(
     in_step, out_step, tap_step = (stride, 1, 1) if size is None else (1, stride, -1)
     sides = (*x.shape[2:], *shape[2:]) or (1, 1, 1, 1)
     pixels = len(x) * triton.cdiv(sides[2], out_step) * triton.cdiv(sides[3], out_step)
-    taps = filter.kernel[0] * filter.kernel[1] // out_step**2
-    options = conv_options(pixels * out_step**2, x.shape[1], shape[1], taps)
+    options = conv_options(x.shape[1], shape[1])
     blocks = triton.cdiv(pixels, options["PIXELS"]) * triton.cdiv(shape[1], options["CHANNELS"])
     conv_kernel[(blocks * out_step**2,)](
         channels_last(x),

@@ -21,7 +21,7 @@ def blind_search(
     keys = row_keys(seed, positions, _STREAM, 0).to(x.device)
     noise, goal = Noise(keys, torch.ones(len(x), device=x.device)), Misclassify("margin")
     with searching(classifier, x, (), QUERIES, seed) as network, torch.no_grad():
-        forward = network.forward(len(x))
+        forward = network.forward(x)
 
         def visit(parameter: Tensor) -> Found:
             parameter = threat.project(parameter, x)

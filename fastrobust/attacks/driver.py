@@ -57,10 +57,8 @@ def _begin(jobs: Sequence[Job], x: Tensor, keys: Tensor, table: Tensor) -> list[
     shared = LpLanes(x, keys[:fused_rows], table) if fused_rows else None
     runs, first = [], 0
     for job in jobs:
-        rows, still = (
-            slice(first, first + job.goal.lanes * len(x)),
-            x.new_zeros(len(x), dtype=torch.bool),
-        )
+        rows = slice(first, first + job.goal.lanes * len(x))
+        still = x.new_zeros(len(x), dtype=torch.bool)
         if shared and is_fused(job.threat):
             runs.append(_Run(job, shared, rows, still))
         else:
@@ -94,9 +92,8 @@ def _ascend(
         live = [run for run in runs if step < run.job.iterates]
         blocks = {run.lanes: run.rows.stop for run in live}
         rendered = [lanes.render(count) for lanes, count in blocks.items()]
-        images = (
-            (torch.cat(rendered) if len(rendered) > 1 else rendered[0]).detach().requires_grad_()
-        )
+        images = torch.cat(rendered) if len(rendered) > 1 else rendered[0]
+        images = images.detach().requires_grad_()
         outputs = dict(zip((None, *layers), forward(images), strict=True))
         ascents, first = [], 0
         for run in live:
@@ -107,15 +104,25 @@ def _ascend(
             ascents += [progress] * (step < run.job.steps)
         if ascents:
             grads = _gradient(ascents, images).split(list(blocks.values()))
-            moved = {lanes: lanes.move(step, g) for lanes, g in zip(blocks, grads, strict=True)}
-            for run in live:
+            moving = [run for run in live if step < run.job.steps]
+            moved = {
+                lanes: lanes.move(step, grad)
+                for lanes, grad in zip(blocks, grads, strict=True)
+                if any(run.lanes is lanes for run in moving)
+            }
+            for run in moving:
                 run.moved = run.moved | moved[run.lanes][run.rows].view(-1, len(x)).any(0)
         results |= {id(run): run.finish() for run in live if step + 1 == run.job.iterates}
     return [part for run in runs for part in results[id(run)]]
 
 
-def _unperturbed(job: Job) -> Job:
-    return Job(job.goal, job.threat, steps=0, random_start=False)
+def _clean_jobs(jobs: Sequence[Job]) -> dict[int, Job]:
+    """The clean image is a candidate too, and a random start may never pass through it."""
+    return {
+        n: Job(job.goal, job.threat, steps=0, random_start=False)
+        for n, job in enumerate(jobs)
+        if job.keep == "best" and job.random_start and isinstance(job.goal, Misclassify)
+    }
 
 
 def _attempt(
@@ -135,10 +142,8 @@ def _attempt(
     keys, table = (t.to(x.device, non_blocking=True) for t in (keys, lp_table(fused, x[0].numel())))
     structure = tuple(job.structure for job in ordered) if len(fused) == len(jobs) else None
     ascend = partial(_ascend, ordered, network.layers)
-    parts, size = (
-        network.run(ascend, structure, len(streams), [*batch, keys], [table]),
-        len(Found._fields),
-    )
+    parts = network.run(ascend, structure, len(streams), [*batch, keys], [table])
+    size = len(Found._fields)
     return {n: Found(*parts[i * size : (i + 1) * size]) for i, n in enumerate(order)}
 
 
@@ -163,19 +168,10 @@ def search(
     layers = inner_layers(jobs)
     passes = sum(job.goal.lanes * job.iterates * job.restarts for job in jobs)
     best: dict[int, Found] = {}
+    restarts = range(max(job.restarts for job in jobs))
+    rounds = [{n: job for n, job in enumerate(jobs) if r < job.restarts} for r in restarts]
     with searching(classifier, x, layers, passes, seed, train_mode) as network:
-        for restart in range(max(job.restarts for job in jobs)):
-            due = {n: job for n, job in enumerate(jobs) if restart < job.restarts}
-            # The clean image is a candidate too, and a random start may never pass through it.
-            clean = {
-                len(jobs) + n: _unperturbed(job)
-                for n, job in due.items()
-                if restart == 0
-                and job.keep == "best"
-                and job.random_start
-                and isinstance(job.goal, Misclassify)
-            }
-            for n, found in _attempt(network, due | clean, batch, seed, positions, restart).items():
-                n %= len(jobs)
+        for restart, due in enumerate(filter(None, [*rounds, _clean_jobs(jobs)])):
+            for n, found in _attempt(network, due, batch, seed, positions, restart).items():
                 best[n] = best[n].better(found) if n in best else found
     return [best[n] for n in range(len(jobs))]

@@ -29,8 +29,8 @@ class Progress(NamedTuple):
 
 
 def misclassified(logits: Tensor, y: Tensor) -> Tensor:
-    """Logits that are not finite are never a correct answer."""
-    return (logits.argmax(1) != y) | ~logits.isfinite().all(1)
+    """NaN or infinity is never a correct answer. Minus infinity only rules its class out."""
+    return (logits.argmax(1) != y) | ~logits.amax(1).isfinite()
 
 
 def _margin(logits: Tensor, y: Tensor, soft: bool) -> Tensor:

@@ -55,14 +55,18 @@ class Job:
         """What a CUDA graph of this job fixes. Radii and step sizes are among its inputs."""
         return self.goal, self.steps, self.iterates, self.random_start, self.keep, self.wide_steps
 
+    @property
+    def least_size(self) -> float:
+        """The shortest default step: enough in all to go from the centre to past the edge."""
+        return 1.25 * self.threat.eps / max(self.steps, 1)
+
     def size(self, step: int) -> float:
         if step >= self.steps:
             return 0.0
         size = self.step_size
         if size is None:
-            # The papers' share, but enough in all to cross from the centre to the edge and more.
             share = getattr(self.threat, "step_share", Linf.step_share)
-            size = self.threat.eps * max(share, 1.25 / self.steps)
+            size = max(self.threat.eps * share, self.least_size)
         decay = (1 + math.cos(math.pi * step / self.steps)) / 2 if self.schedule == "cosine" else 1
         return size * decay
 

@@ -23,7 +23,10 @@ def _column(job: Job, width: int, steps: int) -> list[float]:
     sizes = [job.size(t) * job.scale(t) for t in range(steps)]
     counts = [sparsity(width, t / max(job.steps, 1)) for t in range(steps)]
     if isinstance(threat, L1) and job.step_size is None:
-        sizes = [min(size, k * L1.pixel_step) for size, k in zip(sizes, counts, strict=True)]
+        least = job.least_size
+        counts = [max(k, int(least / L1.pixel_step)) for k in counts]
+        limits = (max(k * L1.pixel_step, least) for k in counts)
+        sizes = list(map(min, sizes, limits))
     return [*head, *radii, *sizes, *counts]
 
 
@@ -32,7 +35,7 @@ def lp_table(jobs: Sequence[Job], width: int) -> Tensor:
     steps = max((job.steps for job in jobs), default=0)
     columns = [_column(job, width, steps) for job in jobs for _ in range(job.goal.lanes)]
     table = torch.tensor(columns, dtype=torch.float32, device="cpu")
-    return table.view(-1, 3 + 3 * steps).T.contiguous()
+    return table.view(len(columns), 3 + 3 * steps).T.contiguous()
 
 
 def _noise(keys: Tensor, on_sphere: Tensor | bool) -> Noise:

@@ -24,7 +24,7 @@ class PGD:
     Attributes:
         step_size: A step's length in the threat's norm. By default it is 1/4 of the radius for
             l-infinity, 0.15 for l2 and all of it for l1, and at least ``1.25 * eps / steps``. A
-            default l1 step moves no pixel by more than 0.2.
+            default l1 step is cut down to about 0.2 for each pixel that it moves.
         schedule: ``"constant"``, or ``"cosine"`` to shrink the step to zero.
         loss: ``"ce"`` for cross-entropy, or ``"margin"`` for the best other logit less the label's.
         keep: ``"best"`` returns, for each sample, a point that succeeded if there was one, and

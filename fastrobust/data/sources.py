@@ -54,6 +54,22 @@ def _checked(classifier: Classifier, x: Any, y: Any) -> Pair:
     return x, inputs.check_labels(inputs.as_tensor(y), len(x), classes)
 
 
+def _selection(loader: loading.DataLoader) -> Sequence[int] | None:
+    """The positions that a loader draws from, or None if its sampler does not show them."""
+    sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    if isinstance(sampler, list | tuple) and sampler is loader.batch_sampler:
+        return [position for batch in sampler for position in batch]
+    if type(sampler) is loading.BatchSampler:
+        sampler = sampler.sampler
+    if isinstance(sampler, loading.RandomSampler | loading.SequentialSampler):
+        return range(len(sampler.data_source))
+    if isinstance(sampler, loading.WeightedRandomSampler):
+        return sampler.weights.nonzero()[:, 0].tolist()
+    if isinstance(sampler, loading.SubsetRandomSampler):
+        return sampler.indices
+    return sampler if isinstance(sampler, Sequence | Tensor | np.ndarray) else None  # type: ignore[return-value]
+
+
 @dataclass(frozen=True)
 class Source:
     """Labelled images for one model. Batches come out as checked pixels on the model's device.
@@ -88,8 +104,8 @@ class Source:
             )
         if isinstance(store, tuple):
             store = list(store)
-        # A sampler with a list of indices, such as a validation split, narrows the data set.
-        chosen = getattr(getattr(loader, "sampler", None), "indices", range(len(store)))
+        chosen = None if loader is None else _selection(loader)
+        chosen = range(len(store)) if chosen is None else chosen
         if not len(chosen):
             raise ValueError("The data set has no samples. Check its path, and any filter on it.")
         return cls(classifier, store, torch.as_tensor(chosen, device="cpu").unique(), loader)  # type: ignore[arg-type]
@@ -119,6 +135,11 @@ class Source:
             raise TypeError(
                 "An IterableDataset has no fixed positions to shuffle, hold out or give verdicts "
                 "to. It can be trained on inside a DataLoader; otherwise use an indexed data set."
+            )
+        if self.loader is not None and _selection(self.loader) is None:
+            raise TypeError(
+                "It is not known which samples this DataLoader's sampler selects. To evaluate or "
+                "validate on them, pass torch.utils.data.Subset(dataset, indices)."
             )
         names = ("num_workers", "pin_memory", "worker_init_fn", "collate_fn")
         options = (

@@ -6,6 +6,7 @@ the graph with its live weights.
 """
 
 import types
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -111,10 +112,15 @@ class Capture:
         self._graphs.add(graph)
         if any(inputs[position] != len(blank) for position in sizes):
             raise UnsupportedError("it has dynamic sizes other than the batch's")
+        order = [_position(output, markers) for output in outputs]
+        references = [weakref.ref(marker) for marker in markers]
+        del outputs, markers
+        if any(reference() is not None for reference in references):
+            raise UnsupportedError("it stores tensors while it runs")
         return Binding(
             graph,
             [value.detach() if isinstance(value, Tensor) else value for value in inputs],
             _position(blank, inputs),
             sizes,
-            [_position(output, markers) for output in outputs],
+            order,
         )

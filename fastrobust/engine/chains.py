@@ -65,6 +65,8 @@ def _conv(node: fx.Node, trace: Trace) -> dict[str, Any] | None:
     weight = trace.values[conv["weight"]]
     if weight.ndim != trace.values[node].ndim or weight.ndim not in (2, 4) or not weight.numel():
         return None
+    if conv["bias"] is not None and trace.values[conv["bias"]].shape != weight.shape[:1]:
+        return None
     if conv["padding"] == "same":
         reach = [
             d * (k - 1) for d, k in zip(_pair(conv["dilation"]), weight.shape[2:], strict=True)

@@ -66,7 +66,7 @@ def _unwrap(model: nn.Module) -> nn.Module:
     """The module inside torch.compile's and DistributedDataParallel's wrappers."""
     if isinstance(model, nn.parallel.DistributedDataParallel):
         return _unwrap(model.module)
-    inner = model._modules.get("_orig_mod")
+    inner = dict(model.named_children()).get("_orig_mod")
     return model if inner is None else _unwrap(inner)
 
 
@@ -171,7 +171,8 @@ def _check_statistics(mean: Tensor, std: Tensor) -> list[Any]:
             f"mean and std describe [0, 1] pixels and std must be positive, but got mean "
             f"{mean.tolist()} and std {std.tolist()}. If they are in bytes, divide by 255."
         )
-    return [mean.clone(), std.clone()]
+    with torch.inference_mode(False):
+        return [mean.clone(), std.clone()]
 
 
 def as_classifier(model: nn.Module) -> Classifier:

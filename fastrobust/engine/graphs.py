@@ -1,8 +1,9 @@
 """Records a whole search as one CUDA graph, and replays it."""
 
-import functools
+import gc
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
@@ -14,9 +15,17 @@ from fastrobust.ops.backend import fall_back, kernels_work
 _GRAPHS = 12
 
 
-@functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Collecting another graph would spoil a capture, and a failed one stays on its own stream."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with torch.cuda.stream(torch.cuda.current_stream()):
+            yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 @dataclass
@@ -37,6 +46,7 @@ class GraphCache:
 
     def __init__(self) -> None:
         self._recordings: OrderedDict[Hashable, _Recording] = OrderedDict()
+        self._stream: torch.cuda.Stream | None = None
 
     def run(
         self, function: Callable[..., list[Tensor]], key: Hashable, inputs: Sequence[Tensor]
@@ -67,10 +77,14 @@ class GraphCache:
     ) -> None:
         recording.inputs = [t.clone() for t in inputs]
         pool = next((r.graph.pool() for r in self._recordings.values() if r.graph), None)
-        graph, stream = torch.cuda.CUDAGraph(), _side_stream(inputs[0].device)
+        # cuBLAS keeps a workspace per stream, which must not lie in another plan's pool.
+        graph, self._stream = torch.cuda.CUDAGraph(), self._stream or torch.cuda.Stream()
         try:
             # "thread_local" lets a DataLoader's pinning thread go on working meanwhile.
-            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+            with (
+                _undisturbed(),
+                torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"),
+            ):
                 recording.outputs = function(*recording.inputs)
         except RuntimeError as error:
             recording.failed = True

@@ -109,6 +109,7 @@ def check_labels(y: Tensor, samples: int, classes: int, name: str = "labels") ->
     return y
 
 
+@torch.inference_mode(False)
 def hard(labels: Tensor) -> Tensor:
     return labels.argmax(1) if labels.ndim == 2 else labels
 

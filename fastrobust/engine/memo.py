@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from types import FunctionType
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -37,10 +38,30 @@ def has_backward_hooks(model: nn.Module) -> bool:
     return bool(_hooks(list(model.modules()), _BACKWARD_HOOKS))
 
 
-def remember(classifier: Classifier, x: Tensor, topic: Hashable, make: Callable[[], T]) -> T:
+def _methods(modules: list[nn.Module]) -> tuple:
+    kinds = dict.fromkeys(
+        base for kind in dict.fromkeys(map(type, modules)) for base in kind.__mro__
+    )
+    members = (m for kind in kinds if kind not in (nn.Module, object) for m in vars(kind).values())
+    return tuple(getattr(m, "__func__", m).__code__ for m in members if _is_function(m))
+
+
+def _is_function(member: Any) -> bool:
+    return isinstance(getattr(member, "__func__", member), FunctionType)
+
+
+def forget(classifier: Classifier, subject: str) -> None:
+    """Drop what is remembered under the topics that begin with `subject`."""
+    cache = _memos.get(classifier.module, {})
+    for key in [key for key in cache if key[0][0] == subject]:
+        del cache[key]
+
+
+def remember(classifier: Classifier, x: Tensor, topic: tuple, make: Callable[[], T]) -> T:
     """The value of `make` for this model, image shape and topic. It must not hold the model.
 
-    Hooks are part of the key because Dynamo's guards miss those added after a capture.
+    Hooks and methods are part of the key, because Dynamo's guards miss a hook that is added, and
+    a method that is replaced on its class, after a capture.
     """
     modules = list(classifier.module.modules())
     weights = (p for module in modules for p in module._parameters.values() if p is not None)
@@ -53,5 +74,6 @@ def remember(classifier: Classifier, x: Tensor, topic: Hashable, make: Callable[
         tuple(map(id, modules)),
         tuple((p.shape, p.dtype) for p in weights),
         _hooks(modules, _FORWARD_HOOKS + _BACKWARD_HOOKS),
+        _methods(modules),
     )
     return recall(_memos.setdefault(modules[0], OrderedDict()), key, make, _ENTRIES)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from fastrobust.engine.capture import Binding, UnsupportedError
 from fastrobust.engine.classifier import Classifier
 from fastrobust.engine.plan import MismatchError, Plan, plain_forward, plan_for
 from fastrobust.engine.rewrite import Forward
-from fastrobust.engine.survey import Survey, survey
+from fastrobust.engine.survey import Survey, survey, takes_channels_last
 from fastrobust.engine.taps import Layer
 from fastrobust.ops import memory
 from fastrobust.ops.backend import FallbackError, current_backend, fast_module
@@ -38,11 +38,21 @@ def repeated(searches: int) -> Iterator[None]:
         _searches.reset(token)
 
 
-def preferred_layout(facts: Survey, images: Tensor) -> Tensor:
-    """Images in the order that makes PyTorch's convolutions fastest, if the model takes it."""
-    if facts.channels_last and current_backend() != "reference":
-        return images.to(memory_format=torch.channels_last)
-    return images
+def preferred_layout(classifier: Classifier, x: Tensor) -> torch.memory_format:
+    """The order that makes PyTorch's convolutions fastest, if the model takes it as it is now."""
+    fit = current_backend() != "reference" and takes_channels_last(classifier, x)
+    return torch.channels_last if fit else torch.preserve_format
+
+
+def any_batch(forward: Forward, facts: Survey) -> Forward:
+    """Pair a lone image with itself, for a model that cannot take a batch of one."""
+
+    def paired(images: Tensor) -> list[Tensor]:
+        if len(images) > 1:
+            return forward(images)
+        return [output[:1] for output in forward(torch.cat([images, images]))]
+
+    return forward if facts.takes_one else paired
 
 
 def _padded(rows: Tensor) -> Tensor:
@@ -60,18 +70,20 @@ class Network:
     layers: Sequence[Layer]
     facts: Survey
     fast: tuple[Plan, Binding] | None
+    _folded: list[Forward] = field(default_factory=list)
 
-    def forward(self, samples: int) -> Forward:
-        """From lanes of `samples` images each to the logits and the tapped layers."""
+    def forward(self, x: Tensor) -> Forward:
+        """From lanes of images, each lane like `x`, to the logits and the tapped layers."""
         if self.fast:
-            return self.fast[0].rewritten.forward(self.fast[1])
-        plain = plain_forward(self.classifier, self.layers)
+            return any_batch(self.fast[0].rewritten.forward(self.fast[1]), self.facts)
+        plain = any_batch(plain_forward(self.classifier, self.layers), self.facts)
+        layout = preferred_layout(self.classifier, x)
 
         def forward(images: Tensor) -> list[Tensor]:
-            images = preferred_layout(self.facts, images)
+            images = images.to(memory_format=layout)
             if self.facts.independent:
                 return plain(images)
-            lanes = map(plain, images.split(samples))
+            lanes = map(plain, images.split(len(x)))
             return [torch.cat(parts) for parts in zip(*lanes, strict=True)]
 
         return forward
@@ -104,15 +116,15 @@ class Network:
         """
         count, device = len(samples[0]), samples[0].device
         if not (self.fast and self.fast[0].graphs) or key is None:
-            forward = self.forward(count)
+            if not self._folded:  # Restarts share the packed weights.
+                self._folded.append(self.forward(samples[0]))
             split = (t.tensor_split(self.chunks(samples[0], lanes)) for t in samples)
-            results = [search(forward, part, shared) for part in zip(*split, strict=True)]
+            results = [search(self._folded[0], part, shared) for part in zip(*split, strict=True)]
             return [torch.cat(parts) for parts in zip(*results, strict=True)]
 
-        def whole(
-            *inputs: Tensor,
-        ) -> list[Tensor]:  # Folding is recorded too: it reads live weights.
-            return search(self.forward(count), inputs[: len(samples)], inputs[len(samples) :])
+        def whole(*inputs: Tensor) -> list[Tensor]:
+            forward = self.forward(inputs[0])  # Folding is recorded too: it reads live weights.
+            return search(forward, inputs[: len(samples)], inputs[len(samples) :])
 
         graphs, binding = self.fast[0].graphs, self.fast[1]
         weights = (t for i, t in enumerate(binding.inputs) if i != binding.images)
@@ -128,10 +140,8 @@ def choose_path(
     facts, fast, reason = survey(classifier, x, layers), None, ""
     work = facts.products * len(x) * passes * _searches.get()
     if train_mode:
-        facts, reason = (
-            replace(facts, independent=False, random=True),
-            "the search is in train mode",
-        )
+        facts = replace(facts, independent=False, random=True, writes_buffers=True)
+        reason = "the search is in train mode"
     elif fast_module(x.device) is None:
         reason = "the reference backend is in use, or there are no kernels for this device"
     elif not facts.independent:
@@ -162,13 +172,13 @@ def searching(
     """
     with ExitStack() as stack:
         stack.enter_context(state.differentiable())
-        if train_mode:
-            stack.enter_context(state.buffers_restored(classifier.module))
-        else:
+        if not train_mode:
             stack.enter_context(state.mode(classifier.module, training=False))
         network, reason = choose_path(classifier, x, layers, passes, train_mode)
         if reason and current_backend() == "fast":
             raise FallbackError(f"The model cannot take the fast path, because {reason}.")
+        if network.facts.writes_buffers:
+            stack.enter_context(state.buffers_restored(classifier.module))
         if network.facts.random:
             stack.enter_context(state.seeded(seed, x.device))
         stack.enter_context(memory.recycling())

@@ -37,6 +37,23 @@ class Plan:
 
     rewritten: Rewritten
     graphs: GraphCache | None
+    _autocast_errors: dict[torch.dtype, str] = field(default_factory=dict)
+
+    def check_autocast(self, binding: Binding, x: Tensor) -> None:
+        """The graph was captured in float32, and may have that dtype written into it."""
+        dtype = state.autocast_dtype(x.device)
+        if dtype is not None and dtype not in self._autocast_errors:
+            try:
+                _respond(self.rewritten.forward(binding), probe_images(x, _PROBES).requires_grad_())
+                self._autocast_errors[dtype] = ""
+            except (torch.OutOfMemoryError, FallbackError):
+                raise
+            except RuntimeError as error:
+                self._autocast_errors[dtype] = str(error)
+        if dtype is not None and self._autocast_errors[dtype]:
+            raise UnsupportedError(
+                f"its graph fails under autocast: {self._autocast_errors[dtype]}"
+            )
 
 
 def plain_forward(classifier: Classifier, layers: Sequence[Layer]) -> Forward:
@@ -64,6 +81,9 @@ def _compare(
     got: tuple[list[Tensor], Tensor], want: tuple[list[Tensor], Tensor], tolerance: float
 ) -> str | None:
     for mine, theirs in zip(got[0], want[0], strict=True):
+        mine, theirs = (
+            t.nan_to_num(torch.nan, neginf=0) for t in (mine, theirs)
+        )  # Masked classes.
         if not (mine - theirs).abs().max() <= _OUTPUT_TOLERANCE * theirs.abs().max():
             return "outputs"
     error, length = (g.flatten(1).double().norm(dim=1) for g in (got[1] - want[1], want[1]))
@@ -147,8 +167,11 @@ def plan_for(classifier: Classifier, x: Tensor, layers: Sequence[Layer]) -> tupl
     planner = remember(classifier, x, ("plan", *layers), lambda: _Planner(Capture(layers)))
     if planner.refusal is None:
         try:
-            return planner.plan(classifier, x, layers)
+            plan, binding = planner.plan(classifier, x, layers)
         except UnsupportedError as error:
             planner.refusal = type(error), str(error)
+        else:
+            plan.check_autocast(binding, x)
+            return plan, binding
     kind, reason = planner.refusal
     raise kind(reason)

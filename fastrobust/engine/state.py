@@ -29,12 +29,19 @@ def mode(model: nn.Module, training: bool) -> Iterator[None]:
 
 @contextmanager
 def buffers_restored(model: nn.Module) -> Iterator[None]:
-    saved = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    held = [
+        (m, name, t) for m in model.modules() for name, t in m._buffers.items() if t is not None
+    ]
+    saved = [buffer.clone() for _, _, buffer in held]
     try:
         yield
     finally:
-        for buffer, values in saved:
-            buffer.data.copy_(values)
+        for (module, name, buffer), values in zip(held, saved, strict=True):
+            module._buffers[name] = buffer
+            if buffer.shape != values.shape:
+                buffer.data = values
+            elif not torch.equal(buffer, values):
+                buffer.data.copy_(values)
 
 
 @contextmanager
@@ -49,6 +56,12 @@ def differentiable() -> Iterator[None]:
         torch.set_autocast_cache_enabled(cached)
 
 
+def _restore_precision(setting: Any, value: str) -> None:
+    setting.fp32_precision = "none"  # A value that was inherited should be inherited again.
+    if setting.fp32_precision != value:
+        setting.fp32_precision = value
+
+
 @contextmanager
 def exact(device: torch.device) -> Iterator[None]:
     """Full float32: no autocast, and no TF32, whose error flips labels near the boundary."""
@@ -60,7 +73,7 @@ def exact(device: torch.device) -> Iterator[None]:
         stack.enter_context(torch.autocast(device.type, enabled=False))
         for setting in settings:
             if setting.fp32_precision not in ("none", "ieee"):
-                stack.callback(setattr, setting, "fp32_precision", setting.fp32_precision)
+                stack.callback(_restore_precision, setting, setting.fp32_precision)
                 setting.fp32_precision = "ieee"
         yield
 

@@ -1,7 +1,7 @@
 """Learns what kind of function a model is, from a few passes over two images of noise."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fastrobust.engine import state
 from fastrobust.engine.classifier import Classifier, run_model
-from fastrobust.engine.memo import remember
+from fastrobust.engine.memo import forget, remember
 from fastrobust.engine.taps import Layer, tapped, uncompiled
 
 
@@ -24,7 +24,8 @@ class Survey:
         widest: The most values that one such layer gives for one sample.
         independent: Whether a sample's output ignores the rest of its batch.
         random: Whether two passes over the same batch differ.
-        channels_last: Whether it accepts images in that order. ``view`` after a convolution fails.
+        takes_one: Whether it works on a batch of one, which a bare ``squeeze()`` prevents.
+        writes_buffers: Whether a pass changes its buffers, as a quantisation observer's does.
     """
 
     output: tuple[int, ...]
@@ -32,7 +33,8 @@ class Survey:
     widest: int
     independent: bool
     random: bool
-    channels_last: bool
+    takes_one: bool
+    writes_buffers: bool
 
 
 def probe_images(x: Tensor, count: int) -> Tensor:
@@ -40,10 +42,28 @@ def probe_images(x: Tensor, count: int) -> Tensor:
     return torch.rand(count, *x.shape[1:], generator=generator, device="cpu").to(x.device)
 
 
-def _same(first: Tensor, second: Tensor) -> bool:
+def _same(first: Tensor, second: Tensor, tolerance: float = 1e-5) -> bool:
     """Equal but for the rounding of kernels that do not repeat themselves exactly."""
-    first, second = (t.double().nan_to_num(0, 0, 0) for t in (first, second))
-    return bool((first - second).abs().max() <= 1e-5 * first.abs().max())
+    first, second = (t.float().nan_to_num(0, 0, 0) for t in (first, second))
+    return bool((first - second).abs().max() <= tolerance * first.abs().max())
+
+
+def _outputs(
+    classifier: Classifier, images: Tensor, layers: Sequence[Layer] = (), seed: int = 0
+) -> list[Tensor]:
+    with state.seeded(seed, images.device), tapped(classifier.module, layers) as taps:
+        return run_model(classifier.module, images, *classifier.arguments(), taps)
+
+
+@contextmanager
+def _probing(classifier: Classifier, device: torch.device) -> Iterator[None]:
+    with (
+        state.differentiable(),
+        state.exact(device),
+        uncompiled(),
+        state.buffers_restored(classifier.module),
+    ):
+        yield
 
 
 def _take(classifier: Classifier, x: Tensor, layers: Sequence[Layer]) -> Survey:
@@ -53,36 +73,43 @@ def _take(classifier: Classifier, x: Tensor, layers: Sequence[Layer]) -> Survey:
         costs.append((output.numel() // 2, module.weight[0].numel()))
 
     def logits(images: Tensor, seed: int = 0) -> Tensor:
-        with state.seeded(seed, x.device), tapped(classifier.module, layers) as taps:
-            return run_model(classifier.module, images, *classifier.arguments(), taps)[0]
+        return _outputs(classifier, images, seed=seed)[0]
 
-    images = probe_images(x, 2)
+    model, images = classifier.module, probe_images(x, 2)
+    buffers = [buffer.clone() for buffer in model.buffers()]
     with ExitStack() as hooks:
-        for module in classifier.module.modules():
+        for module in model.modules():
             if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.Linear):
                 hooks.enter_context(module.register_forward_hook(measure))
-        first = logits(images)
-    if not isinstance(first, Tensor) or first.shape[:1] != (2,) or not first.is_floating_point():
-        seen = f"{first.dtype} {tuple(first.shape)}" if isinstance(first, Tensor) else type(first)
-        raise ValueError(
-            f"For 2 images the model returns {seen}, but it must return 2 rows of logits."
-        )
-
+        outputs = _outputs(classifier, images, layers)
+    for layer, value in zip((None, *layers), outputs, strict=True):
+        if (
+            not isinstance(value, Tensor)
+            or value.shape[:1] != (2,)
+            or not value.is_floating_point()
+        ):
+            seen = f"{value.dtype} {tuple(value.shape)}" if isinstance(value, Tensor) else value
+            name = "the model" if layer is None else f"layer {layer!r}"
+            raise ValueError(
+                f"For 2 images {name} gives {seen}, but it must give floats with the batch as "
+                "their first dimension."
+            )
+    try:
+        takes_one = logits(images[:1]).shape == outputs[0][:1].shape
+    except (RuntimeError, IndexError, ValueError):
+        takes_one = False
     # The second image changes beyond the first's range, so that a batch's maximum changes too.
     dimmed = images * 0.5
     changed = torch.stack([dimmed[0], images[1].round()])
-    try:
-        ordered = x.ndim == 4 and logits(images.to(memory_format=torch.channels_last)) is not None
-    except RuntimeError:
-        ordered = False
-    weights = sum(p.numel() for p in classifier.module.parameters())
+    weights = sum(p.numel() for p in model.parameters())
     return Survey(
-        output=first.shape[1:],
+        output=outputs[0].shape[1:],
         products=max(sum(size * depth for size, depth in costs), weights, images[0].numel()),
         widest=max([images[0].numel(), *(size for size, _ in costs)]),
         independent=_same(logits(dimmed)[0], logits(changed)[0]),
-        random=not _same(first, logits(images, seed=1)),
-        channels_last=ordered,
+        random=not _same(logits(images), logits(images, seed=1)),
+        takes_one=takes_one,
+        writes_buffers=not all(map(torch.equal, buffers, model.buffers())),
     )
 
 
@@ -100,14 +127,7 @@ def survey(classifier: Classifier, x: Tensor, layers: Sequence[Layer] = ()) -> S
     """Survey a model for images shaped like `x`, or recall an earlier survey."""
 
     def take() -> Survey:
-        module = classifier.module
-        with (
-            state.differentiable(),
-            state.exact(x.device),
-            uncompiled(),
-            state.mode(module, training=False),
-            state.buffers_restored(module),
-        ):
+        with _probing(classifier, x.device), state.mode(classifier.module, training=False):
             try:
                 return _take(classifier, x, layers)
             except torch.OutOfMemoryError:
@@ -122,3 +142,32 @@ def survey(classifier: Classifier, x: Tensor, layers: Sequence[Layer] = ()) -> S
                 ) from error
 
     return remember(classifier, x, ("survey", *layers, _switches(classifier.module)), take)
+
+
+def takes_channels_last(classifier: Classifier, x: Tensor) -> bool:
+    """Whether the model, in its present mode, is the same function of images in that order.
+
+    It may call ``view`` on an activation or a gradient, or count on ``contiguous`` to copy.
+    """
+
+    def logits(order: torch.memory_format) -> Tensor:
+        images = probe_images(x, 2).to(memory_format=order).requires_grad_()
+        output = _outputs(classifier, images)[0]
+        torch.autograd.grad(output.sum(), images)
+        return output
+
+    def take() -> bool:
+        with _probing(classifier, x.device):
+            try:
+                return _same(logits(torch.contiguous_format), logits(torch.channels_last), 1e-3)
+            except (RuntimeError, ValueError, AssertionError):
+                return False
+
+    modes = tuple(module.training for module in classifier.module.modules())
+    topic = "survey", "layout", modes, _switches(classifier.module)
+    return x.ndim == 4 and remember(classifier, x, topic, take)
+
+
+def forget_surveys(classifier: Classifier) -> None:
+    """Before a long job. New weights or settings may have changed what a survey would find."""
+    forget(classifier, "survey")

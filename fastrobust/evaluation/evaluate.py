@@ -1,5 +1,6 @@
 """Accuracy on clean images, under each threat and under their union."""
 
+import itertools
 import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -17,7 +18,7 @@ from fastrobust.engine import state
 from fastrobust.engine.classifier import as_classifier
 from fastrobust.engine.inputs import hard
 from fastrobust.engine.network import repeated
-from fastrobust.engine.survey import Survey, survey
+from fastrobust.engine.survey import Survey, forget_surveys, survey
 from fastrobust.evaluation.report import Report
 from fastrobust.evaluation.verdicts import Judge, Pool, describe, stages
 from fastrobust.threats.base import Threat, check_threat_type
@@ -50,7 +51,7 @@ def name_attacks(threats: Attacks) -> dict[str, Attack]:
 
 def _doubts(facts: Survey, logits: Tensor) -> list[str]:
     probabilities = (logits >= 0).all() and ((logits.sum(1) - 1).abs() < 1e-3).all()
-    broken = not logits.isfinite().all()
+    broken = not logits.amax(1).isfinite().all()
     signs = {
         "The model is random in eval mode. Each verdict rests on one draw, and gradients were not "
         "averaged, so these accuracies may be far too high.": facts.random,
@@ -101,6 +102,8 @@ def measure(
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(state.mode(classifier.module, training=False))
+        stack.enter_context(state.buffers_restored(classifier.module))
+        forget_surveys(classifier)
         stack.enter_context(state.seeded(seed, classifier.device or torch.device("cpu")))
         bar = tqdm(
             total=len(source) * len(attacks),
@@ -109,7 +112,9 @@ def measure(
             disable=None if verbose else True,
         )
         stack.enter_context(bar)
-        for positions, (x, y) in zip(pools, source.read(pools), strict=True):
+        batches = source.read(source.positions.split(batch_size))
+        for positions in pools:
+            x, y = map(torch.cat, zip(*itertools.islice(batches, _POOL_BATCHES), strict=True))
             judge = Judge(
                 classifier, batch_size, state.resolve_precision(precision, x.device), seed
             )

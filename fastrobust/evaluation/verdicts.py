@@ -12,7 +12,9 @@ from fastrobust.attacks.job import Found, Job
 from fastrobust.attacks.pgd import PGD
 from fastrobust.engine import state
 from fastrobust.engine.classifier import Classifier
+from fastrobust.engine.network import any_batch
 from fastrobust.engine.plan import plain_forward
+from fastrobust.engine.survey import survey
 from fastrobust.threats import L1, Threat
 from fastrobust.threats.lp import is_fused
 
@@ -66,7 +68,7 @@ class Judge:
     seed: int
 
     def logits(self, images: Tensor) -> Tensor:
-        forward = plain_forward(self.classifier, ())
+        forward = any_batch(plain_forward(self.classifier, ()), survey(self.classifier, images))
         with torch.no_grad(), state.exact(images.device):
             return torch.cat([forward(batch)[0] for batch in images.split(self.batch_size)])
 

@@ -79,10 +79,11 @@ class Objective:
     def loss(self, classifier: Classifier, x: Tensor, y: Tensor, seed: int) -> Tensor:
         """The same, on pixels and labels that are already checked. It never waits for a GPU."""
         # Every term's layer, so that a wrong name fails now and not when a warm-up ends.
-        facts = survey(classifier, x, inner_layers([term.job for _, term in self.terms]))
+        survey(classifier, x, inner_layers([term.job for _, term in self.terms]))
+        layout = preferred_layout(classifier, x)
 
         def read(images: Tensor, layer: Layer) -> Tensor:
-            values = classifier.read(preferred_layout(facts, images), layer)
+            values = classifier.read(images.to(memory_format=layout), layer)
             return values.to(torch.promote_types(values.dtype, torch.float32))
 
         # A term that is switched off costs no search, and no pass that would move BatchNorm.

@@ -83,7 +83,7 @@ class L1(Lp):
     """The images z in [0, 1] with sum |z - x| <= eps."""
 
     order, code, step_share = 1, rows.L1, 1.0
-    # The most that a default step moves one pixel. It shrinks the steps as they grow sparser.
+    # About the most that a default step moves one pixel, so steps shrink as they grow sparser.
     pixel_step: ClassVar[float] = 0.2
 
 

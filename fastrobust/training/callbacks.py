@@ -72,10 +72,10 @@ class Warmup(Callback):
         return max(run.epochs / 10, min(run.epochs / 3, 1)) if self.epochs is None else self.epochs
 
     def on_start(self, run: Run) -> None:
-        if self.length(run) >= run.epochs:
+        if 2 * self.length(run) > run.epochs:
             raise ValueError(
-                f"A warm-up of {self.epochs:g} epochs leaves none of the {run.epochs} with the "
-                "variation on. Shorten it, or leave it out for the default."
+                f"A warm-up of {self.epochs:g} epochs, and a rise as long, leaves none of the "
+                f"{run.epochs} with the variation whole. Shorten it, or leave it out."
             )
         self._before = [(term, term.strength) for term in variation_terms(run.objective)]
         if self._before:

@@ -65,7 +65,8 @@ class Keeper:
     def _collapsed(self) -> bool:
         assert self._witnesses
         x, y = self._witnesses
-        with state.mode(self._classifier.module, training=False):
+        model = self._classifier.module
+        with state.mode(model, training=False), state.buffers_restored(model):
             answers = self._judge.logits(x).argmax(1)
         return len(answers.unique()) == 1 and len(y.unique()) > 1
 

@@ -13,6 +13,7 @@ from fastrobust.checks import check_choice, check_count
 from fastrobust.engine import state
 from fastrobust.engine.classifier import as_classifier
 from fastrobust.engine.network import repeated
+from fastrobust.engine.survey import forget_surveys
 from fastrobust.objectives.base import Objective
 from fastrobust.training.callbacks import Callback, Loss, Run, Warmup
 from fastrobust.training.feed import Augment, Feed
@@ -21,7 +22,7 @@ from fastrobust.training.optimizers import (
     OptimizerChoice,
     SchedulerChoice,
     build_optimizer,
-    build_scheduler,
+    scheduling,
 )
 from fastrobust.training.progress import Choices, Progress, describe
 
@@ -164,6 +165,7 @@ def train(
         callbacks.insert(0, Warmup())
     classifier, seed = as_classifier(model), state.resolve_seed(seed)
     device = _place(model, device)
+    forget_surveys(classifier)
     precision = state.resolve_precision(precision, device)
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
@@ -172,7 +174,7 @@ def train(
         feed = Feed(classifier, data, validation, batch_size, augment, state.resolve_seed(None))
         built = build_optimizer(optimizer, model, lr=lr, weight_decay=weight_decay)
         run = Run(model, objective, built, epochs, len(feed))
-        schedule = build_scheduler(scheduler, built, run.steps)
+        schedule = stack.enter_context(scheduling(scheduler, built, run.steps))
         keeper = Keeper(run, feed, keep, precision, seed)
         if verbose:
             choices = Choices(scheduler, augment, keep, device, precision, seed)

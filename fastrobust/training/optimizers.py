@@ -1,7 +1,8 @@
 """Builds the optimiser and its schedule from a name, a function or the user's own object."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn, optim
@@ -52,18 +53,29 @@ def build_optimizer(
     return kind(weights, **(defaults | given))
 
 
-def build_scheduler(
+@contextmanager
+def scheduling(
     choice: SchedulerChoice, optimizer: optim.Optimizer, steps: int
-) -> tuple[Any, bool]:
-    """The scheduler, and whether it advances after every update instead of after every epoch."""
+) -> Iterator[tuple[Any, bool]]:
+    """The scheduler, and whether it advances after every update instead of after every epoch.
+
+    A named schedule starts from the optimiser's present rates, and puts them back at the end.
+    """
     if choice is None or isinstance(choice, str):
         check_choice("scheduler", choice or "constant", _SCHEDULES)
         factor = _SCHEDULES[choice or "constant"]
-        return LambdaLR(optimizer, lambda step: factor(step / steps)), True
+        for group in optimizer.param_groups:
+            group.pop("initial_lr", None)
+        try:
+            yield LambdaLR(optimizer, lambda step: factor(step / steps)), True
+        finally:
+            for group in optimizer.param_groups:
+                group["lr"] = group.pop("initial_lr", group["lr"])
+        return
     scheduler = choice if isinstance(choice, LRScheduler) else choice(optimizer)
     if isinstance(scheduler, ReduceLROnPlateau):
         raise TypeError("ReduceLROnPlateau needs a metric. Step it from a Callback's after_epoch.")
     if scheduler.optimizer is not optimizer:
         raise ValueError("The scheduler belongs to another optimizer. Pass that one as optimizer=.")
     per_update = optim.lr_scheduler.OneCycleLR | optim.lr_scheduler.CyclicLR
-    return scheduler, isinstance(scheduler, per_update)
+    yield scheduler, isinstance(scheduler, per_update)

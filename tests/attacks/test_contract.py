@@ -170,6 +170,54 @@ def test_a_distributed_model_is_searched_inside_its_wrapper(case):
         torch.distributed.destroy_process_group()
 
 
+@over(SEARCHES)
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_torchscript_model_works(entry, case):
+    model, x, y = case
+    traced = torch.jit.trace(model, x)
+    assert (entry(traced, x, y, seed=0) - entry(model, x, y, seed=0)).abs().mean() < 1e-3
+
+
+@over(SEARCHES)
+def test_a_model_that_squeezes_works_on_one_image(entry, backend):
+    layers = {"conv": nn.Conv2d(3, 4, 8), "head": nn.Linear(4, 3)}
+    squeezes = Function(lambda m, x: m.head(m.conv(x).squeeze()), **layers)
+    flattens = Function(lambda m, x: m.head(m.conv(x).flatten(1)), **layers)
+    x = interior(1, 3, 8, 8)
+    y = flattens(x).argmax(1)
+    torch.testing.assert_close(entry(squeezes, x, y, seed=0), entry(flattens, x, y, seed=0))
+
+
+@over(SEARCHES)
+@pytest.mark.filterwarnings("ignore")
+def test_buffers_that_move_in_eval_mode_are_put_back(entry):
+    def observe(m, x):
+        m.peak.copy_(m.peak.maximum(x.detach().max()))
+        m.total = m.total + 1
+        return m.head(x)
+
+    model = Function(
+        observe,
+        head=nn.Linear(4, 2),
+        peak=nn.Buffer(torch.zeros(())),
+        total=nn.Buffer(torch.zeros(())),
+    )
+    entry(model, interior(3, 4), [0, 1, 0])
+    assert (model.peak, model.total) == (0, 0)
+
+
+def test_a_classifier_and_soft_labels_made_in_inference_mode_work(case):
+    model, x, y = case
+
+    def attack():
+        classifier = fr.Classifier(model, mean=[0.5] * 3, std=[0.2] * 3, data="pixels")
+        return ATTACK(classifier, x, nn.functional.one_hot(y, 10).float(), seed=0)
+
+    with torch.inference_mode():
+        got = attack()
+    assert torch.equal(got, attack())
+
+
 def test_named_logits_are_found_and_ambiguous_ones_are_asked_for(case, backend):
     model, x, y = case
     want, output = ATTACK(model, x, y, seed=0), namedtuple("Output", "extra logits")

@@ -96,6 +96,13 @@ def test_autocast_does_not_stall_it_on_a_confident_model(dtype, backend, device)
     torch.testing.assert_close((z - x) @ gap, 0.05 * gap.abs().sum().expand(4), rtol=1e-3, atol=0)
 
 
+@pytest.mark.parametrize(("eps", "steps"), [(10, 1), (20, 10), (30, 10)])
+def test_default_l1_steps_reach_the_radius(eps, steps):
+    model, x = linear(torch.randn(2, 784) / 30), interior(4, 784)
+    z = fr.pgd(model, x, [0] * 4, fr.L1(eps), steps=steps, random_start=False)
+    torch.testing.assert_close((z - x).abs().sum(1), torch.full((4,), float(eps)))
+
+
 def test_a_targeted_attack_reaches_its_target():
     model, x = linear(torch.randn(10, 100)), interior(20, 100)
     y = model(x).argmax(1)

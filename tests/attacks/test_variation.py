@@ -84,6 +84,9 @@ def test_bad_layers_are_named():
         fr.variation_pair(model, x, fr.L2(1), layer="1")
     with pytest.raises(ValueError, match=r"no submodule 'clasifier'. Did you mean 'classifier'"):
         fr.variation_pair(small_resnet(), interior(2, 3, 8, 8), fr.L2(1), layer="clasifier")
+    time_first = Function(lambda m, x: m.inner(x.T).T, inner=nn.Tanh())
+    with pytest.raises(ValueError, match=r"layer 'inner' gives .*\(4, 2\).*first dimension"):
+        fr.variation_pair(time_first, x, fr.L2(1), layer="inner")
     with pytest.raises(TypeError, match="layer must be"):
         fr.variation_pair(model, x, fr.L2(1), layer=shared)
 
@@ -97,10 +100,10 @@ def test_each_lane_of_a_joint_search_is_that_search_alone(backend, device):
     )
     jobs = [
         Job(Misclassify(), fr.L1(2), 2, keep="best"),
-        Job(Separate("2"), Tint(0.1), 3),
+        Job(Separate("2"), Tint(0.1), 7),
         Job(Separate(), fr.L2(0.5), 4),
         Job(Misclassify("margin"), fr.Linf(0.1), 1, restarts=2),
-        Job(Misclassify(), fr.L2(0.2), 5, random_start=False),
+        Job(Misclassify(), fr.L2(0.2), 5, random_start=False, keep="best"),
     ]
     with fr.engine.state.exact(device):
         for number, together in enumerate(search(classifier, x, jobs, 10, y)):

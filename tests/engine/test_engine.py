@@ -21,7 +21,7 @@ def respond(forward, x):
 def assert_faithful(model, x, backend="fast"):
     with state.exact(x.device), fr.use_backend(backend):
         with searching(fr.Classifier(model), x, (), 10**12, seed=0) as network:
-            forward = network.forward(len(x))
+            forward = network.forward(x)
             logits, grad = respond(lambda z: forward(z)[0], x)
         want_logits, want_grad = respond(lambda z: model.eval()(z.clone()), x)
     torch.testing.assert_close(
@@ -104,6 +104,11 @@ PATTERNS = {
     ),
     "weight_norm": lambda: around(
         lambda m, x: m.norm(m.a(x)).relu(), a=nn.utils.parametrizations.weight_norm(conv())
+    ),
+    "broadcast_bias": lambda: Function(
+        lambda m, x: F.linear(x.flatten(1), m.w, m.b),
+        w=nn.Parameter(torch.randn(64, 192) / 9),
+        b=nn.Parameter(torch.ones(1)),
     ),
     "view": lambda: with_statistics(
         Function(
@@ -219,6 +224,65 @@ def test_a_change_between_searches_is_followed(change, x, fast):
     assert (before - want).flatten(1).norm(dim=1).median() > 1e-2
 
 
+@pytest.mark.parametrize("how", ["assigned", "reloaded"])
+def test_a_method_changed_on_its_class_is_followed(how, x):
+    class Block(nn.Module):
+        def forward(self, x):
+            return x.relu()
+
+    def other(self, x):
+        return x.tanh()
+
+    model = around(lambda m, x: m.block(m.a(x)), block=Block()).to(x.device)
+    before = assert_faithful(model, x)
+    if how == "assigned":
+        Block.forward = other
+    else:
+        Block.forward.__code__ = other.__code__
+    assert not torch.allclose(assert_faithful(model, x), before)
+
+
+class ViewsItsGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.view(len(grad), -1).view(grad.shape)
+
+
+LAYOUT_BOUND = {
+    "train_view": lambda m, x: x.view(len(x), -1).view(x.shape) if m.training else x,
+    "backward_view": lambda m, x: m.a(ViewsItsGradient.apply(x)),
+    "copy": lambda m, x: x.permute(0, 2, 3, 1).contiguous().mul_(9).permute(0, 3, 1, 2) + x,
+}
+
+
+@pytest.mark.parametrize("middle", LAYOUT_BOUND.values(), ids=LAYOUT_BOUND)
+def test_a_model_that_depends_on_the_layout_keeps_its_own(middle):
+    model, x, objective = around(middle), torch.rand(4, 3, 8, 8), fr.AT(fr.L2(1), steps=2)
+    got = objective(model, x, range(4), seed=0)
+    with fr.use_backend("reference"):
+        torch.testing.assert_close(got, objective(model, x, range(4), seed=0))
+
+
+def test_a_graph_that_fails_under_autocast_takes_the_plain_path_there():
+    model = around(lambda m, x: torch.lerp(x, m.a(x), m.norm.weight[:, None, None].to(x.dtype)))
+    x = torch.rand(4, 3, 8, 8)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert "under autocast" in fr.explain(model, x).reason
+    assert_faithful(model, x)
+
+
+def test_a_hook_that_stores_the_logits_sees_real_ones():
+    model, seen = around(lambda m, x: m.a(x)), {}
+    model.register_forward_hook(lambda m, _, out: seen.__setitem__("logits", out))
+    assert_faithful(model, torch.rand(4, 3, 8, 8), "auto")
+    assert "stores tensors" in fr.explain(model, torch.rand(4, 3, 8, 8)).reason
+    assert seen["logits"].shape[1:] == (5,)
+
+
 def test_global_hooks_and_removed_hooks_are_followed(x):
     model = changeable(x.device)
     before = assert_faithful(model, x)
@@ -300,7 +364,7 @@ def test_lanes_are_joined_only_when_samples_are_independent(mixes, want):
     sizes = set()
 
     def forward(m, x):
-        if torch.is_grad_enabled() and x.requires_grad:
+        if x.requires_grad and len(x) > 2:  # Not a probe, and not a loss pass.
             sizes.add(len(x))
         return m.head(x - x.mean(0) if mixes else x)
 

@@ -10,7 +10,7 @@ import fastrobust as fr
 from fastrobust.attacks import driver
 from fastrobust.engine import graphs, plan
 from fastrobust.ops import backend
-from tests.helpers import saturated, small_resnet
+from tests.helpers import saturated, skip_unless_triton_convolves, small_resnet
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels run on the GPU here")
@@ -18,7 +18,7 @@ from tests.helpers import saturated, small_resnet
 def test_a_search_on_the_interpreted_triton_kernels_matches_the_reference(
     preactivation, monkeypatch
 ):
-    pytest.importorskip("triton")
+    skip_unless_triton_convolves()
     from fastrobust import kernels
 
     model, x, y = small_resnet(preactivation), saturated(2, 3, 8, 8), [0, 1]
@@ -90,7 +90,8 @@ def recorded(monkeypatch):
     monkeypatch.setattr(
         plan, "_make_plan", lambda *a: plan.Plan(make_plan(*a).rewritten, graphs.GraphCache())
     )
-    monkeypatch.setattr(graphs, "_side_stream", lambda device: None)
+    for name in ("Stream", "current_stream", "stream"):
+        monkeypatch.setattr(torch.cuda, name, nullcontext)
     for name, stand_in in {
         "CUDAGraph": Recorder,
         "graph": recording,
@@ -119,6 +120,6 @@ def test_a_recorded_search_never_reads_a_value_and_follows_data_radii_and_weight
         model.bn1.running_mean.normal_(0, 0.2)
         if seed == 3:  # New addresses must not be served by the old graph.
             model.conv1.weight.data = -model.conv1.weight.data
-    assert [graph.replays for graph in recorded] == [3]
+    assert [graph.replays for graph in recorded] == [3, 3]  # The search, and the clean images.
     for got, want in kept:
         torch.testing.assert_close(got, want, rtol=0, atol=0)

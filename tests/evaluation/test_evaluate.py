@@ -172,6 +172,44 @@ def test_verdicts_belong_to_positions_however_the_data_comes():
     )
 
 
+def test_a_loaders_selection_is_respected_or_refused():
+    model, samples = nn.Linear(4, 2), data.TensorDataset(interior(30, 4), torch.zeros(30).long())
+    chosen = list(range(20, 30))
+    for options in [
+        {"sampler": chosen},
+        {"sampler": range(20, 30)},
+        {"sampler": data.WeightedRandomSampler([0] * 20 + [1] * 10, 5)},
+        {"batch_sampler": [chosen[:5], chosen[5:]]},
+        {"batch_sampler": data.BatchSampler(data.SubsetRandomSampler(chosen), 4, True)},
+    ]:
+        report = fr.evaluate(model, data.DataLoader(samples, **options), {"t": fr.L2(0)})
+        assert torch.equal(report.examples["t"], samples.tensors[0][20:])
+    with pytest.raises(TypeError, match="Subset"):
+        fr.evaluate(
+            model, data.DataLoader(samples, sampler=data.DistributedSampler(samples, 2, 0)), QUICK
+        )
+
+
+def test_classes_ruled_out_by_minus_infinity_change_nothing(backend):
+    inner, samples, threat, robust = linear_case(3, BALLS[0])
+    model = Function(
+        lambda m, x: nn.functional.pad(m.inner(x), (0, 2), value=-torch.inf), inner=inner
+    )
+    report = fr.evaluate(model, samples, {"t": threat})
+    assert (report.robust["t"].tolist(), report.warnings) == (robust.tolist(), [])
+
+
+def test_noise_that_was_switched_on_since_the_last_evaluation_is_noticed():
+    inner, samples, *_ = linear_case(3, BALLS[0])
+    model = Function(
+        lambda m, x: m.inner(x + m.sigma[0] * torch.randn_like(x)), inner=inner, sigma=[0.0]
+    )
+    assert not fr.evaluate(model, samples, QUICK).warnings
+    model.sigma[0] = 0.1
+    with pytest.warns(UserWarning, match="random"):
+        fr.evaluate(model, samples, QUICK)
+
+
 def test_bad_data_and_names_are_refused():
     model, x, y = nn.Linear(4, 2), interior(5, 4), [0] * 5
     with pytest.raises(ValueError, match="random transforms"):

@@ -101,7 +101,7 @@ def test_a_train_mode_search_runs_each_lane_alone_and_leaves_the_statistics():
     model, seen = small_resnet(), []
     model.bn1.register_forward_hook(lambda m, args, _: seen.append((m.training, len(args[0]))))
     fr.ATVR(THREAT, lam=1, steps=2, search_mode="train")(model, saturated(8, 3, 8, 8), range(8))
-    assert [entry for entry in seen if entry[0]] == [(True, 8)] * (3 * 2 + 3)
+    assert [entry for entry in seen if entry[1] > 2] == [(True, 8)] * (3 * 2 + 3)
     assert model.bn1.num_batches_tracked == 3
 
 

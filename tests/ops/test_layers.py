@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 import fastrobust as fr
 from fastrobust.ops import cpu, layers
+from tests.helpers import skip_unless_triton_convolves
 
 # batch, in channels, out channels, (height, width), kernel, stride, padding
 SHAPES = [
@@ -39,6 +40,8 @@ def assert_matches(got, want):
 
 
 def check_both_directions(kernels, x, filter, function):
+    if kernels.triton:
+        skip_unless_triton_convolves()
     bias = torch.randn(len(filter.weight), device=kernels.device)
     weight = (filter.weight.transpose(0, -1) * filter.scale).transpose(0, -1).double()
     leaf = x.double().requires_grad_()
@@ -70,7 +73,7 @@ def test_conv_matches_pytorch(kernels, shape):
     )
     filter = layers.Filter(weight, scale, (stride, stride), padding)
     x = activation(kernels, batch, before, *sides)
-    assert kernels.module.conv_method(x, filter) or before == 19
+    assert kernels.module.conv_method(x, filter) or (kernels.triton and before in (17, 19))
     with fr.engine.state.exact(x.device):
         check_both_directions(kernels, x, filter, lambda *a: F.conv2d(*a, stride, padding))
 

@@ -195,6 +195,16 @@ def test_a_nan_loss_stops_training_and_restores_the_last_sound_weights(device):
     torch.testing.assert_close(model.state_dict(), watch.epochs[1], rtol=0, atol=0)
 
 
+def test_a_reused_optimizer_starts_from_its_present_rate():
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.02)
+    rates = []
+    for new in (None, None, 0.001):
+        optimizer.param_groups[0]["lr"] = new or optimizer.param_groups[0]["lr"]
+        rates.append(train(model, optimizer=optimizer, lr=None, epochs=2)[0]["lr"])
+    assert rates == [0.02, 0.02, 0.001]
+
+
 def test_a_collapse_is_reported_with_its_cause():
     with pytest.warns(UserWarning, match="collapsed.*lower lam"):
         history = train(Function(lambda m, x: m.net(0 * x), net=mlp()))
@@ -228,7 +238,7 @@ def test_prints_its_settings_and_the_time_left(capsys):
         ({"validation": 1.0}, "fraction between 0 and 1"),
         ({"validation": (torch.rand(2, 3, 8, 8), [0, 9])}, "4 classes"),
         ({"precision": "fp16"}, "precision must be"),
-        ({"warmup": 4}, "leaves none"),
+        ({"warmup": 2.5}, "leaves none"),
         ({"layer": "nothing"}, "no submodule"),
         (
             {"optimizer": torch.optim.SGD(mlp().parameters()), "lr": None},
