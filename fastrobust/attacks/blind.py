@@ -26,7 +26,7 @@ def blind_search(
         def visit(parameter: Tensor) -> Found:
             parameter = threat.project(parameter, x)
             image = threat.render(parameter, x).clamp(0, 1)
-            score, success, *_ = goal.measure(forward(image)[0], y, y)
+            score, success = goal.measure(forward(image)[0].float(), y, y)
             return Found(
                 parameter[:, None], image[:, None], score, success, torch.zeros_like(success)
             )

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fastrobust.attacks.goals import Misclassify, Progress
+from fastrobust.attacks.goals import Misclassify
 from fastrobust.attacks.job import Found, Job, inner_layers
 from fastrobust.attacks.lanes import LpLanes, ThreatLanes, lp_table
 from fastrobust.engine.classifier import Classifier
@@ -37,13 +37,11 @@ class _Run:
         image = parameter if fused else self._by_sample(self.lanes.render(self.rows.stop))
         return Found(parameter, image, score, success, self.moved)
 
-    def record(self, progress: Progress) -> None:
-        penalty = self.lanes.penalty()
-        score = (
-            progress.score if penalty is None else progress.score - self._by_sample(penalty).sum(1)
-        )
-        here = self.here(score, progress.success)
-        self.found = self.found.better(here) if self.found and self.job.keep == "best" else here
+    def record(self, score: Tensor, success: Tensor) -> None:
+        if (penalty := self.lanes.penalty()) is not None:
+            score = score - self._by_sample(penalty).sum(1)
+        here = self.here(score, success)
+        self.found = self.found.better(here) if self.found else here
 
     def finish(self) -> Found:
         assert self.found
@@ -69,12 +67,13 @@ def _begin(jobs: Sequence[Job], x: Tensor, keys: Tensor, table: Tensor) -> list[
     return runs
 
 
-def _gradient(ascents: list[Progress], images: Tensor) -> Tensor:
-    ascents = [ascent for ascent in ascents if ascent.output.requires_grad]
+def _gradient(ascents: list[tuple[Tensor, Tensor]], images: Tensor) -> Tensor:
+    """The images' gradient, from pairs of an output and its own gradient."""
+    ascents = [(output, ascent) for output, ascent in ascents if output.requires_grad]
     if not ascents:  # The model has cut its output off from its input.
         return torch.zeros_like(images)
-    outputs, cotangents = [a.output for a in ascents], [a.cotangent for a in ascents]
-    return torch.autograd.grad(outputs, images, cotangents, materialize_grads=True)[0]
+    outputs, starts = zip(*ascents, strict=True)
+    return torch.autograd.grad(outputs, images, starts, materialize_grads=True)[0]
 
 
 def _ascend(
@@ -98,10 +97,11 @@ def _ascend(
         ascents, first = [], 0
         for run in live:
             goal, stop = run.job.goal, first + run.job.goal.lanes * len(x)
-            progress, first = goal.measure(outputs[goal.layer][first:stop], y, target), stop
-            if not 0 < step <= run.job.wide_steps:
-                run.record(progress)
-            ascents += [progress] * (step < run.job.steps)
+            output, first = outputs[goal.layer][first:stop].float(), stop
+            if run.job.counts(step):
+                run.record(*goal.measure(output.detach(), y, target))
+            if step < run.job.steps:
+                ascents.append((output, goal.ascent(output.detach(), y, target)))
         if ascents:
             grads = _gradient(ascents, images).split(list(blocks.values()))
             moving = [run for run in live if step < run.job.steps]

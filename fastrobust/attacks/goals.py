@@ -1,7 +1,12 @@
-"""What a search maximises."""
+"""What a search maximises.
+
+A goal works on a layer's detached values, with its lanes one after another. `ascent` gives the
+gradient from which the backward pass starts. `measure` gives each sample's score, and whether the
+attack has succeeded, which outranks any score.
+"""
 
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -13,38 +18,25 @@ from fastrobust.ops import rows
 _FLAT_SPREAD, _SHARP_SPREAD = 0.05, 10.0
 
 
-class Progress(NamedTuple):
-    """A goal's state at one iterate.
-
-    Attributes:
-        score: The value to maximise, (N,).
-        success: Whether the attack has succeeded, (N,). Success outranks any score.
-        output: With `cotangent`, where to start the backward pass that gives the ascent.
-    """
-
-    score: Tensor
-    success: Tensor
-    output: Tensor
-    cotangent: Tensor
-
-
 def misclassified(logits: Tensor, y: Tensor) -> Tensor:
     """NaN or infinity is never a correct answer. Minus infinity only rules its class out."""
     return (logits.argmax(1) != y) | ~logits.amax(1).isfinite()
 
 
-def _margin(logits: Tensor, y: Tensor, soft: bool) -> Tensor:
-    """How far the other classes are above class y: by their maximum, or their log-sum-exp."""
-    others = logits.scatter(1, y[:, None], -torch.inf)
-    return (others.logsumexp(1) if soft else others.amax(1)) - logits.gather(1, y[:, None])[:, 0]
+def _others(logits: Tensor, y: Tensor) -> Tensor:
+    return logits.scatter(1, y[:, None], -torch.inf)
+
+
+def _pick(logits: Tensor, y: Tensor) -> Tensor:
+    return logits.gather(1, y[:, None])[:, 0]
 
 
 @dataclass(frozen=True)
 class Misclassify:
     """Move away from the label or, if `targeted`, to the target class.
 
-    Cross-entropy is ``softplus(m)`` for the soft margin m, so ascending m gives the same steps and
-    the same ranking. Unlike cross-entropy's, its gradient does not vanish for a confident model.
+    Cross-entropy is ``softplus(m)`` for the log-odds m against the label, so ascending m gives the
+    same steps and ranking. Unlike cross-entropy's, its gradient survives a confident model.
 
     Attributes:
         loss: ``"ce"``, ``"margin"``, or ``"rival"``, which raises the target's logit over the
@@ -56,24 +48,30 @@ class Misclassify:
     lanes: ClassVar[int] = 1
     layer: ClassVar[Layer] = None
 
-    def _score(self, logits: Tensor, y: Tensor, target: Tensor) -> Tensor:
-        if self.loss == "rival":
-            return (logits.gather(1, target[:, None]) - logits.gather(1, y[:, None]))[:, 0]
-        if self.targeted:
-            return -_margin(logits, target, self.loss == "ce")
-        return _margin(logits, y, self.loss == "ce")
-
-    def measure(self, output: Tensor, y: Tensor, target: Tensor) -> Progress:
-        logits = output.to(torch.promote_types(output.dtype, torch.float32))
-        values = logits.detach()
+    def ascent(self, logits: Tensor, y: Tensor, target: Tensor) -> Tensor:
+        anchor = target if self.targeted else y
         if self.loss == "ce":
-            spread = values.amax(1, keepdim=True) - values.amin(1, keepdim=True)
-            flat = (spread < _FLAT_SPREAD) & (spread > 1e-30)
-            logits = logits * torch.where(flat, _SHARP_SPREAD / spread, 1)
-        ascent = self._score(logits, y, target)
-        score = self._score(values, y, target) if self.loss == "ce" else ascent.detach()
-        success = ~misclassified(values, target) if self.targeted else misclassified(values, y)
-        return Progress(score.float(), success, ascent, torch.ones_like(score))
+            low, high = logits.aminmax(dim=1, keepdim=True)
+            spread = (high - low).clamp(min=1e-30)
+            sharp = torch.where(
+                spread < _FLAT_SPREAD, (logits - low) / spread * _SHARP_SPREAD, logits
+            )
+            rivals = _others(sharp, anchor).softmax(1)
+        else:
+            rival = target if self.loss == "rival" else _others(logits, anchor).argmax(1)
+            rivals = torch.zeros_like(logits).scatter_(1, rival[:, None], 1)
+        away = rivals.scatter_(1, anchor[:, None], -1)
+        return -away if self.targeted else away
+
+    def measure(self, logits: Tensor, y: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        anchor = target if self.targeted else y
+        if self.loss == "rival":
+            rivals = _pick(logits, target)
+        else:
+            others = _others(logits, anchor)
+            rivals = others.logsumexp(1) if self.loss == "ce" else others.amax(1)
+        margin, wrong = rivals - _pick(logits, anchor), misclassified(logits, anchor)
+        return (-margin, ~wrong) if self.targeted else (margin, wrong)
 
 
 @dataclass(frozen=True)
@@ -83,10 +81,12 @@ class Separate:
     layer: Layer = None
     lanes: ClassVar[int] = 2
 
-    def measure(self, output: Tensor, y: Tensor, target: Tensor) -> Progress:
-        features = output.reshape(2, len(y), -1).float()
-        distance, cotangent = rows.pair_ascent(features.detach())
-        return Progress(distance, torch.zeros_like(y, dtype=torch.bool), features, cotangent)
+    def ascent(self, features: Tensor, y: Tensor, target: Tensor) -> Tensor:
+        return rows.pair_ascent(features.reshape(2, len(y), -1))[1].view(features.shape)
+
+    def measure(self, features: Tensor, y: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        distance = rows.pair_ascent(features.reshape(2, len(y), -1))[0]
+        return distance, torch.zeros_like(y, dtype=torch.bool)
 
 
 Goal = Misclassify | Separate

@@ -50,6 +50,12 @@ class Job:
         """How many points the network sees. The last matters only if there is a choice to make."""
         return self.steps + (self.keep == "best" or self.restarts > 1 or self.steps == 0)
 
+    def counts(self, step: int) -> bool:
+        """Whether the point after this many steps is a candidate for the result."""
+        if self.keep == "last":
+            return step == self.iterates - 1
+        return not 0 < step <= self.wide_steps
+
     @property
     def structure(self) -> Hashable:
         """What a CUDA graph of this job fixes. Radii and step sizes are among its inputs."""

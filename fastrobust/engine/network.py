@@ -18,9 +18,9 @@ from fastrobust.engine.taps import Layer
 from fastrobust.ops import memory
 from fastrobust.ops.backend import FallbackError, current_backend, fast_module
 
-# Capture takes a second or two. A search with fewer multiplications than this in its forward
-# passes takes about a tenth of a second on the plain path, and stays there.
-SMALL_SEARCH = 5 * 10**9
+# Capture takes a second or two, once. A search with fewer multiplications than this in its
+# forward passes takes a few hundredths of a second on the plain path, and stays there.
+SMALL_SEARCH = 10**9
 
 _searches: ContextVar[int] = ContextVar("searches", default=1)
 
