@@ -1,4 +1,4 @@
-"""Prints stored results as Markdown: python benchmarks/table.py benchmarks/results/cpu.json"""
+"""Prints stored results as Markdown: python benchmarks/table.py <results.json>"""
 
 import json
 import sys
