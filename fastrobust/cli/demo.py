@@ -4,6 +4,7 @@ Run it with ``python -m fastrobust.cli.demo``. It needs the ``demo`` extra.
 """
 
 import time
+import warnings
 
 import torch
 from torch import Tensor, nn
@@ -62,7 +63,8 @@ def compare(epochs: int = 12, limit: int | None = None) -> dict[str, fr.Report]:
             seed=0,
         )
         print("Attacking it on the held-out digits", flush=True)
-        reports[name] = fr.evaluate(model, held_out, THREATS, limit=limit, seed=0)
+        with warnings.catch_warnings(action="ignore"):  # They are printed with the table.
+            reports[name] = fr.evaluate(model, held_out, THREATS, limit=limit, seed=0)
     return reports
 
 
@@ -76,6 +78,9 @@ def main() -> None:
     began = time.perf_counter()
     reports = compare()
     print(f"\nAccuracy on {len(reports['AT'].correct):,} held-out digits\n{table(reports)}")
+    for name, report in reports.items():
+        for warning in report.warnings:
+            print(f"Warning for {name}: {warning}")
     print(
         f"Only the first threat was seen in training. Done in {time.perf_counter() - began:.0f} s."
     )

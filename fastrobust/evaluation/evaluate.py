@@ -78,7 +78,7 @@ def _masking(blind: Counter[str], misled: Counter[str], samples: int) -> list[st
         for name, count in misled.items()
         if count > max(_MISLED_SHARE * samples, 2)
     ]
-    verdict = "The model masks its gradients, so this accuracy may be far too high."
+    verdict = "That is a sign of masked gradients, so this accuracy may be far too high."
     return [f"Under {name!r}, {sign}. {verdict}" for name, sign in signs]
 
 

@@ -100,7 +100,7 @@ def test_nan_logits_are_not_a_correct_answer():
 def test_dead_gradients_are_attacked_blind_and_reported(ball):
     inner, samples, threat, robust = linear_case(2, ball)
     model = Function(lambda m, x: m.inner((x * 2**16).round() / 2**16), inner=inner)
-    with pytest.warns(UserWarning, match="masks its gradients"):
+    with pytest.warns(UserWarning, match="masked gradients"):
         report = fr.evaluate(model, samples, threat)
     assert report.union <= robust.float().mean() + 0.1
     assert "Warning: Under" in str(report)
@@ -246,5 +246,5 @@ def test_comes_near_autoattack_where_gradients_are_honest(shared, norm):
 
 
 def test_warns_where_autoattack_finds_far_more(shared):
-    with pytest.warns(UserWarning, match="masks its gradients"):
+    with pytest.warns(UserWarning, match="masked gradients"):
         stored_case(shared, "lenet-linf", "L2", 50)
