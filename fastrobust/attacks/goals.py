@@ -23,7 +23,7 @@ def misclassified(logits: Tensor, y: Tensor) -> Tensor:
     return (logits.argmax(1) != y) | ~logits.amax(1).isfinite()
 
 
-def _others(logits: Tensor, y: Tensor) -> Tensor:
+def without_class(logits: Tensor, y: Tensor) -> Tensor:
     return logits.scatter(1, y[:, None], -torch.inf)
 
 
@@ -56,9 +56,9 @@ class Misclassify:
             sharp = torch.where(
                 spread < _FLAT_SPREAD, (logits - low) / spread * _SHARP_SPREAD, logits
             )
-            rivals = _others(sharp, anchor).softmax(1)
+            rivals = without_class(sharp, anchor).softmax(1)
         else:
-            rival = target if self.loss == "rival" else _others(logits, anchor).argmax(1)
+            rival = target if self.loss == "rival" else without_class(logits, anchor).argmax(1)
             rivals = torch.zeros_like(logits).scatter_(1, rival[:, None], 1)
         away = rivals.scatter_(1, anchor[:, None], -1)
         return -away if self.targeted else away
@@ -68,7 +68,7 @@ class Misclassify:
         if self.loss == "rival":
             rivals = _pick(logits, target)
         else:
-            others = _others(logits, anchor)
+            others = without_class(logits, anchor)
             rivals = others.logsumexp(1) if self.loss == "ce" else others.amax(1)
         margin, wrong = rivals - _pick(logits, anchor), misclassified(logits, anchor)
         return (-margin, ~wrong) if self.targeted else (margin, wrong)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from fastrobust.attacks.goals import misclassified
 from fastrobust.attacks.pgd import PGD
 from fastrobust.checks import check_count
 from fastrobust.data.sources import Source
@@ -120,7 +121,7 @@ def measure(
             )
             y, logits = hard(y), judge.logits(x)
             doubts |= dict.fromkeys(_doubts(survey(classifier, x), logits))
-            correct.append(Pool(judge, x, y, logits, positions).robust.cpu())
+            correct.append(~misclassified(logits, y).cpu())
             for name, attack in attacks.items():
                 pool, ladder = Pool(judge, x, y, logits, positions), stages(attack, logits.shape[1])
                 with repeated(len(ladder) * -(-len(source) // batch_size)):

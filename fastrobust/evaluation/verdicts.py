@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastrobust.attacks.blind import blind_search
 from fastrobust.attacks.driver import search
-from fastrobust.attacks.goals import Misclassify, misclassified
+from fastrobust.attacks.goals import Misclassify, misclassified, without_class
 from fastrobust.attacks.job import Found, Job
 from fastrobust.attacks.pgd import PGD
 from fastrobust.engine import state
@@ -85,9 +85,7 @@ class Pool:
         self, judge: Judge, x: Tensor, y: Tensor, logits: Tensor, positions: Tensor
     ) -> None:
         self._judge, self._x, self._y, self._positions = judge, x, y, positions
-        self._rivals = logits.scatter(1, y[:, None], -torch.inf).argsort(
-            descending=True, stable=True
-        )
+        self._rivals = without_class(logits, y).argsort(descending=True, stable=True)
         self.robust, self.examples = ~misclassified(logits, y), x.clone()
         self.blind, self.misled = self.robust.clone(), 0
 

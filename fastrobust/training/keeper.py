@@ -93,8 +93,8 @@ class Keeper:
         if eligible and (self._best is None or score >= self._best[0]):
             self._best = score, weights, record
 
-    def finish(self) -> dict[str, Any]:
-        """Leave the model with the weights to keep, and return their epoch's record."""
+    def finish(self) -> None:
+        """Leave the model with the weights to keep, and mark their epoch's record."""
         record = self._run.history[-1]
         if self._best:
             _, weights, record = self._best
@@ -110,4 +110,3 @@ class Keeper:
                 "from a smaller radius, or train for longer.",
                 stacklevel=4,
             )
-        return record
