@@ -61,7 +61,7 @@ def ours(device):
 
 def test_search(race, case, tuned):
     model, x, y = case
-    jobs = [term.job for _, term in OBJECTIVE.terms]
+    jobs = [job for _, term in OBJECTIVE.terms for job in term.searches]
 
     def fastrobust(backend, precision):
         with fr.use_backend(backend), state.autocast(precision, x.device):

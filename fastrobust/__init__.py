@@ -1,45 +1,77 @@
 """Train image classifiers to withstand attacks they never saw, and measure whether they do."""
 
-from fastrobust import models, ops
-from fastrobust.attacks.pgd import PGD, pgd
+from fastrobust import models, ops, presets
+from fastrobust.attacks.apgd import APGD, apgd
+from fastrobust.attacks.carlini_wagner import CW2, carlini_wagner
+from fastrobust.attacks.deepfool import DeepFool, deepfool
+from fastrobust.attacks.foreign import Attack
+from fastrobust.attacks.msd import MSDAttack, msd
+from fastrobust.attacks.pgd import PGD, multi_pgd, pgd
 from fastrobust.attacks.variation import variation_pair
 from fastrobust.engine.classifier import Classifier
 from fastrobust.engine.explain import explain
 from fastrobust.engine.taps import input_of
 from fastrobust.evaluation.evaluate import evaluate
 from fastrobust.evaluation.report import Report
-from fastrobust.objectives.atvr import AT, ATVR, Variation
 from fastrobust.objectives.base import Objective
+from fastrobust.objectives.domains import Avg, Max, REx
+from fastrobust.objectives.extremes import EAT, RAMP
+from fastrobust.objectives.single import AT, MSD, TRADES
+from fastrobust.objectives.variation import ATVR, TRADESVR, Variation
 from fastrobust.ops.backend import FallbackError, use_backend
 from fastrobust.threats import L1, L2, Linf, Noise, Threat
 from fastrobust.training.atvr import train_atvr
 from fastrobust.training.callbacks import Callback, Warmup
 from fastrobust.training.loop import train
+from fastrobust.training.projection import GradientProjection
+from fastrobust.training.rex import RExSchedule, train_rex
 
 __all__ = [
+    "APGD",
     "AT",
     "ATVR",
+    "CW2",
+    "EAT",
     "L1",
     "L2",
+    "MSD",
     "PGD",
+    "RAMP",
+    "TRADES",
+    "TRADESVR",
+    "Attack",
+    "Avg",
     "Callback",
     "Classifier",
+    "DeepFool",
     "FallbackError",
+    "GradientProjection",
     "Linf",
+    "MSDAttack",
+    "Max",
     "Noise",
     "Objective",
+    "REx",
+    "RExSchedule",
     "Report",
     "Threat",
     "Variation",
     "Warmup",
+    "apgd",
+    "carlini_wagner",
+    "deepfool",
     "evaluate",
     "explain",
     "input_of",
     "models",
+    "msd",
+    "multi_pgd",
     "ops",
     "pgd",
+    "presets",
     "train",
     "train_atvr",
+    "train_rex",
     "use_backend",
     "variation_pair",
 ]

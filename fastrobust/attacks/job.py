@@ -1,14 +1,16 @@
 """One search's settings, and its result."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastrobust.attacks.goals import Goal
+from fastrobust.attacks.goals import Goal, Misclassify
+from fastrobust.engine.network import Network
 from fastrobust.engine.taps import Layer
 from fastrobust.threats.base import Threat
 from fastrobust.threats.lp import Linf
@@ -19,6 +21,7 @@ class Job:
     """Projected gradient ascent on one goal within one threat. `PGD` describes the settings.
 
     Attributes:
+        rivals: Run once against each of this many wrong classes, the likeliest first.
         widen: For a built-in lp ball, begin with this many times the radius and shrink to it. That
             reaches what lies beyond a flat region. Only points in the true ball count.
     """
@@ -31,7 +34,32 @@ class Job:
     random_start: bool = True
     restarts: int = 1
     keep: str = "last"
+    pixels: tuple[int, int] | None = None
+    rivals: int = 0
     widen: float = 1.0
+
+    watches: ClassVar[bool] = False  # Whether its moves depend on the scores.
+
+    @property
+    def lanes(self) -> int:
+        """The most images per sample in one pass."""
+        return self.goal.lanes
+
+    @property
+    def runs(self) -> int:
+        return self.restarts * max(self.rivals, 1)
+
+    @property
+    def passes(self) -> int:
+        return self.lanes * self.iterates * self.runs
+
+    def attempts(self, classes: int) -> list["Job"]:
+        """The job of each run."""
+        if not self.rivals:
+            return [self] * self.restarts
+        assert isinstance(self.goal, Misclassify)
+        goals = [replace(self.goal, rival=rank) for rank in range(min(self.rivals, classes - 1))]
+        return [replace(self, goal=goal) for goal in goals] * self.restarts
 
     @property
     def wide_steps(self) -> int:
@@ -48,7 +76,7 @@ class Job:
     @property
     def iterates(self) -> int:
         """How many points the network sees. The last matters only if there is a choice to make."""
-        return self.steps + (self.keep == "best" or self.restarts > 1 or self.steps == 0)
+        return self.steps + (self.keep == "best" or self.runs > 1 or self.steps == 0)
 
     def counts(self, step: int) -> bool:
         """Whether the point after this many steps is a candidate for the result."""
@@ -59,7 +87,8 @@ class Job:
     @property
     def structure(self) -> Hashable:
         """What a CUDA graph of this job fixes. Radii and step sizes are among its inputs."""
-        return self.goal, self.steps, self.iterates, self.random_start, self.keep, self.wide_steps
+        lengths = self.lanes, self.steps, self.iterates, self.wide_steps
+        return type(self).__name__, self.goal, lengths, self.random_start, self.keep
 
     @property
     def least_size(self) -> float:
@@ -77,10 +106,6 @@ class Job:
         return size * decay
 
 
-def inner_layers(jobs: Sequence[Job]) -> list[Layer]:
-    return list(dict.fromkeys(job.goal.layer for job in jobs if job.goal.layer is not None))
-
-
 class Found(NamedTuple):
     """Each sample's result, with `parameter` and `image` shaped (N, lanes, ...).
 
@@ -95,6 +120,12 @@ class Found(NamedTuple):
     success: Tensor
     moved: Tensor
 
+    @classmethod
+    def of(cls, images: Tensor, score: Tensor, success: Tensor, moved: Tensor) -> "Found":
+        """One image for each sample, which is its own parameter."""
+        lane = images[:, None]
+        return cls(lane, lane, score, success, moved)
+
     def better(self, other: "Found") -> "Found":
         """For each sample, the result that succeeded, or else scored higher; `self` on a tie."""
         higher = (other.score > self.score) | self.score.isnan()
@@ -108,3 +139,23 @@ class Found(NamedTuple):
         image = parameter if shared else choose(self.image, other.image)
         score, success = choose(self.score, other.score), self.success | other.success
         return Found(parameter, image, score, success, self.moved | other.moved)
+
+
+class Procedure(ABC):
+    """A search that has a loop of its own, because it drops samples as they finish."""
+
+    @property
+    @abstractmethod
+    def passes(self) -> int:
+        """About how many network passes it takes for each sample."""
+
+    @abstractmethod
+    def run(self, network: Network, x: Tensor, y: Tensor, seed: int) -> Found: ...
+
+
+Search = Job | Procedure
+
+
+def inner_layers(searches: Sequence[Search]) -> list[Layer]:
+    layers = (job.goal.layer for job in searches if isinstance(job, Job))
+    return list(dict.fromkeys(layer for layer in layers if layer is not None))

@@ -1,33 +1,94 @@
 """The state of a search's lanes, and how it moves. A lane is one candidate image per sample.
 
-All lp lanes move together in one fused launch. Any other threat moves by its own methods.
+All lanes of plain lp ascent move together in one fused launch. Any other threat moves by its own
+methods, and any other update rule is a `Rule` with lanes of its own.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from fastrobust.attacks.goals import Separate
+from fastrobust.attacks.goals import Diverge, Misclassify, Separate
 from fastrobust.attacks.job import Job
 from fastrobust.ops import noise, rows
 from fastrobust.threats.base import Noise, direction
 from fastrobust.threats.lp import L1, Lp, lp_start, sparsity
 
+_NUDGE = 1e-3  # How far TRADES moves a typical pixel at the start.
+_GOLDEN = (5**0.5 - 1) / 2
+
+
+class Lanes(ABC):
+    """One or more jobs under way.
+
+    Attributes:
+        parameter: A row for each lane and sample.
+        candidates: How many rows stand for each of those, until the driver keeps the best.
+    """
+
+    parameter: Tensor
+    candidates = 1
+
+    def render(self, count: int) -> Tensor:
+        """The images of the leading rows."""
+        return self.parameter[: count * self.candidates]
+
+    def keep(self, rows: Tensor) -> None:
+        self.parameter, self.candidates = self.parameter.index_select(0, rows), 1
+
+    def penalty(self) -> Tensor | None:
+        return None
+
+    @abstractmethod
+    def move(self, step: int, grad: Tensor, score: Tensor | None) -> Tensor:
+        """Step the leading rows along their images' gradient. Return whether each has one.
+
+        Args:
+            score: The goal's value for each sample, if the job `watches`.
+        """
+
+
+class Rule(Job, ABC):
+    """A job in built-in lp balls whose steps are not plain ascent."""
+
+    watches = True
+
+    @abstractmethod
+    def table(self, width: int) -> Tensor:
+        """All its numbers, on the CPU. They are inputs of a CUDA graph, and not fixed in it."""
+
+    @abstractmethod
+    def begin(self, x: Tensor, keys: Tensor, table: Tensor) -> Lanes: ...
+
+
+def _sparse_steps(job: Job, width: int, sizes: list[float]) -> tuple[list[float], list[int]]:
+    """The length of each l1 step, and how many pixels it moves."""
+    steps = range(len(sizes))
+    if job.pixels:  # The golden ratio covers the range evenly in any number of steps.
+        low, high = job.pixels
+        counts = [min(low + int((t * _GOLDEN + 0.5) % 1 * (high - low + 1)), width) for t in steps]
+    else:
+        counts = [sparsity(width, t / max(job.steps, 1)) for t in steps]
+    if job.step_size is None:
+        least = job.least_size
+        counts = counts if job.pixels else [max(k, int(least / L1.pixel_step)) for k in counts]
+        sizes = list(map(min, sizes, (max(k * L1.pixel_step, least) for k in counts)))
+    return sizes, counts
+
 
 def _column(job: Job, width: int, steps: int) -> list[float]:
     threat = job.threat
     assert isinstance(threat, Lp)
-    head = [threat.code, threat.eps * job.random_start, isinstance(job.goal, Separate)]
+    start = threat.eps * job.random_start
+    if isinstance(job.goal, Diverge):
+        start = min(start, _NUDGE * width ** (1 / threat.order))
     radii = [threat.eps * job.scale(t) for t in range(steps)]
-    sizes = [job.size(t) * job.scale(t) for t in range(steps)]
-    counts = [sparsity(width, t / max(job.steps, 1)) for t in range(steps)]
-    if isinstance(threat, L1) and job.step_size is None:
-        least = job.least_size
-        counts = [max(k, int(least / L1.pixel_step)) for k in counts]
-        limits = (max(k * L1.pixel_step, least) for k in counts)
-        sizes = list(map(min, sizes, limits))
-    return [*head, *radii, *sizes, *counts]
+    sizes, counts = [job.size(t) * job.scale(t) for t in range(steps)], [1] * steps
+    if isinstance(threat, L1):
+        sizes, counts = _sparse_steps(job, width, sizes)
+    return [threat.code, start, not isinstance(job.goal, Misclassify), *radii, *sizes, *counts]
 
 
 def lp_table(jobs: Sequence[Job], width: int) -> Tensor:
@@ -38,11 +99,11 @@ def lp_table(jobs: Sequence[Job], width: int) -> Tensor:
     return table.view(len(columns), 3 + 3 * steps).T.contiguous()
 
 
-def _noise(keys: Tensor, on_sphere: Tensor | bool) -> Noise:
+def start_noise(keys: Tensor, on_sphere: Tensor | bool) -> Noise:
     return Noise(keys, noise.row_fraction(keys).clamp(min=on_sphere * 1.0))  # type: ignore[arg-type]
 
 
-class LpLanes:
+class LpLanes(Lanes):
     """The lanes of all lp jobs. Those that finish early are at the end, and are dropped."""
 
     def __init__(self, x: Tensor, keys: Tensor, table: Tensor) -> None:
@@ -50,16 +111,9 @@ class LpLanes:
         norm, start_radius, on_sphere = table[:3]
         self._radii, self._sizes, counts = table[3:].tensor_split(3)
         self._x, self._norm, self._counts = x, norm.int(), counts.int()
-        self.parameter = lp_start(x, self._norm, start_radius, _noise(keys, on_sphere))
+        self.parameter = lp_start(x, self._norm, start_radius, start_noise(keys, on_sphere))
 
-    def render(self, count: int) -> Tensor:
-        return self.parameter[:count]
-
-    def penalty(self) -> Tensor | None:
-        return None
-
-    def move(self, step: int, grad: Tensor) -> Tensor:
-        """Step the leading rows along their images' gradient. Return whether each has one."""
+    def move(self, step: int, grad: Tensor, score: Tensor | None) -> Tensor:
         n = len(grad)
         z, x = self.parameter[:n].flatten(1), self._x.flatten(1)
         radii, sizes, counts = self._radii[step, :n], self._sizes[step, :n], self._counts[step, :n]
@@ -68,18 +122,20 @@ class LpLanes:
         return peak > 0
 
 
-class ThreatLanes:
+class ThreatLanes(Lanes):
     """The lanes of one job whose threat is not a built-in lp ball."""
 
     def __init__(self, x: Tensor, keys: Tensor, job: Job) -> None:
         self._job, self._threat = job, job.threat
         self._x = torch.cat([x] * job.goal.lanes)
-        source = _noise(keys, isinstance(job.goal, Separate)) if job.random_start else None
+        source = start_noise(keys, isinstance(job.goal, Separate)) if job.random_start else None
         self._place(self._threat.start(self._x, source))
 
     def _place(self, parameter: Tensor) -> None:
         self.parameter = self._threat.project(parameter, self._x).detach().requires_grad_()
-        self._image = self._threat.render(self.parameter, self._x).clamp(0, 1)
+        image = self._threat.render(self.parameter, self._x)
+        boxed = image.detach().clamp(0, 1)
+        self._image = image.where(image == boxed, boxed)  # clamp may give no gradient at 0 and 1.
         penalty = getattr(self._threat, "penalty", None)
         self._penalty = penalty(self.parameter, self._x) if penalty else None
 
@@ -89,10 +145,10 @@ class ThreatLanes:
     def penalty(self) -> Tensor | None:
         return None if self._penalty is None else self._penalty.detach()
 
-    def move(self, step: int, grad: Tensor) -> Tensor:
+    def move(self, step: int, grad: Tensor, score: Tensor | None) -> Tensor:
         ascent = (self._image * grad).sum() - (0 if self._penalty is None else self._penalty.sum())
         slope = torch.autograd.grad(ascent, self.parameter)[0].nan_to_num(0, 0, 0)
         parameter = self.parameter.detach()
         heading = direction(self._threat, slope, parameter, self._x)
         self._place(parameter + self._job.size(step) * heading)
-        return slope.reshape(len(slope), -1).ne(0).any(1)
+        return slope.reshape(len(slope), -1).abs().amax(1) > 0

@@ -1,53 +1,51 @@
-"""Projected gradient descent (Madry et al., 2018), as a function and as a configured attack."""
+"""Projected gradient descent (Madry et al., 2018), in one threat or in several at once."""
 
-import warnings
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, fields
-from typing import Any
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
+import torch
 from torch import Tensor, nn
 
-from fastrobust.attacks.driver import search
+from fastrobust.attacks.configured import (
+    Adversary,
+    Configured,
+    configure,
+    configure_each,
+    run_attacks,
+)
 from fastrobust.attacks.goals import Goal, Misclassify
 from fastrobust.attacks.job import Job
 from fastrobust.checks import check_amount, check_choice, check_count
-from fastrobust.engine.inputs import Batch, as_tensor, hard
-from fastrobust.engine.state import resolve_seed
+from fastrobust.threats import L1
 from fastrobust.threats.base import Threat, check_threat_type
+
+T = TypeVar("T")
+Each: TypeAlias = Sequence[T | None] | T | None  # One for each threat, or one for all.
 
 STEPS = 50
 
 
 @dataclass(frozen=True, repr=False)
-class PGD:
-    """PGD with fixed settings. It may stand wherever a threat does, and calling it attacks.
-
-    Attributes:
-        step_size: A step's length in the threat's norm. By default it is 1/4 of the radius for
-            l-infinity, 0.15 for l2 and all of it for l1, and at least ``1.25 * eps / steps``. A
-            default l1 step is cut down to about 0.2 for each pixel that it moves.
-        schedule: ``"constant"``, or ``"cosine"`` to shrink the step to zero.
-        loss: ``"ce"`` for cross-entropy, or ``"margin"`` for the best other logit less the label's.
-        keep: ``"best"`` returns, for each sample, a point that succeeded if there was one, and
-            otherwise the point of highest loss; the clean image counts. ``"last"`` returns the
-            final point. Among restarts the best is always taken.
-    """
+class Ascent(Configured):
+    """The settings that `PGD` and `APGD` share."""
 
     threat: Threat
     _: KW_ONLY
     steps: int = STEPS
     step_size: float | None = None
-    schedule: str = "constant"
     random_start: bool = True
     restarts: int = 1
     loss: str = "ce"
     keep: str = "best"
 
+    _job: ClassVar[type[Job]] = Job
+
     def __post_init__(self) -> None:
         check_threat_type(self.threat)
         check_count("steps", self.steps)
         check_count("restarts", self.restarts)
-        check_choice("schedule", self.schedule, ("constant", "cosine"))
-        check_choice("loss", self.loss, ("ce", "margin"))
+        check_choice("loss", self.loss, ("ce", "margin", "dlr"))
         check_choice("keep", self.keep, ("best", "last"))
         object.__setattr__(self, "random_start", bool(self.random_start))
         if self.step_size is not None:
@@ -55,54 +53,60 @@ class PGD:
             if self.step_size == 0 and self.threat.eps > 0:
                 raise ValueError("step_size is 0, so the attack would not move. Leave it out.")
 
-    def __repr__(self) -> str:
-        values = ((f.name, getattr(self, f.name), f.default) for f in fields(self)[1:])
-        shown = [f"{name}={v!r}" for name, v, default in values if v != default or name == "steps"]
-        return f"PGD({self.threat!r}, {', '.join(shown)})"
+    @property
+    def threats(self) -> tuple[Threat, ...]:
+        return (self.threat,)
+
+    @property
+    def label(self) -> str:
+        return type(self.threat).__name__.lower()
 
     def job(self, goal: Goal | None = None) -> Job:
         settings = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "loss"}
-        return Job(goal or Misclassify(self.loss), **settings)
-
-    def __call__(
-        self, model: nn.Module, x: Any, y: Any, *, target: Any = None, seed: int | None = None
-    ) -> Tensor:
-        batch = Batch.of(model, x)
-        labels = None if y is None and target is not None else hard(batch.labels(y))
-        if target is not None:
-            target = as_tensor(target)
-            target = target.expand(len(batch.pixels)) if target.ndim == 0 else target
-            target = hard(batch.labels(target, "targets"))
-        job = self.job(Misclassify(self.loss, targeted=target is not None))
-        (found,) = search(batch.classifier, batch.pixels, [job], resolve_seed(seed), labels, target)
-        if stuck := int((~found.moved & ~found.success).sum()):
-            warnings.warn(
-                f"{stuck} of {len(batch.pixels)} images had a zero or NaN gradient throughout, so "
-                "PGD could not attack them. That is not robustness: look for rounding, detach() or "
-                "saturation in the model. evaluate() attacks such images without gradients.",
-                stacklevel=2,
-            )
-        return batch.restore(found.image[:, 0])
+        return self._job(goal or Misclassify(self.loss), **settings)
 
 
-def configure(threat: Threat | PGD, defaults: dict[str, Any], **settings: Any) -> PGD:
-    """A PGD from a threat with `settings` over `defaults`, or a configured attack as it is.
+@dataclass(frozen=True, repr=False, kw_only=True)
+class PGD(Ascent):
+    """PGD with fixed settings. It may stand wherever a threat does, and calling it attacks.
 
-    A setting of None is one that the caller did not give.
+    Attributes:
+        step_size: A step's length in the threat's norm. By default it is 1/4 of the radius for
+            l-infinity, 0.15 for l2 and all of it for l1, and at least ``1.25 * eps / steps``. A
+            default l1 step is cut down to about 0.2 for each pixel that it moves.
+        loss: ``"ce"`` for cross-entropy, ``"margin"`` for the best other logit less the label's,
+            or ``"dlr"`` for that margin over the gap between the first and third logits.
+        keep: ``"best"`` returns, for each sample, a point that succeeded if there was one, and
+            otherwise the point of highest loss; the clean image counts. ``"last"`` returns the
+            final point. Among restarts the best is always taken.
+        schedule: ``"constant"``, or ``"cosine"`` to shrink the step to zero.
+        pixels: The fewest and the most pixels that an l1 step moves; steps cover that range
+            evenly. By default the number falls from 2% of the image to one.
     """
-    given = {name: value for name, value in settings.items() if value is not None}
-    if not isinstance(threat, PGD):
-        return PGD(threat, **(defaults | given))
-    if given:
-        raise ValueError(f"{threat!r} is already configured. Set {' and '.join(given)} there.")
-    return threat
+
+    schedule: str = "constant"
+    pixels: tuple[int, int] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("schedule", self.schedule, ("constant", "cosine"))
+        if self.pixels is not None:
+            pair = isinstance(self.pixels, tuple | list) and len(self.pixels) == 2
+            if not pair or type(self.threat) is not L1:
+                raise ValueError(
+                    f"pixels is a pair (fewest, most) for an L1 threat, but got {self.pixels!r} "
+                    f"for {self.threat!r}."
+                )
+            low = check_count("The fewest pixels", self.pixels[0])
+            high = check_count("The most pixels", self.pixels[1], least=low)
+            object.__setattr__(self, "pixels", (low, high))
 
 
 def pgd(
     model: nn.Module,
     x: Any,
     y: Any,
-    threat: Threat | PGD,
+    threat: Adversary,
     *,
     steps: int | None = None,
     step_size: float | None = None,
@@ -124,6 +128,7 @@ def pgd(
         seed: Fixes the starting noise. Without it, one number is drawn from the global generator.
     """
     attack = configure(
+        PGD,
         threat,
         {},
         steps=steps,
@@ -135,3 +140,39 @@ def pgd(
         keep=keep,
     )
     return attack(model, x, y, target=target, seed=seed)
+
+
+def multi_pgd(
+    model: nn.Module,
+    x: Any,
+    y: Any,
+    threats: Sequence[Adversary],
+    *,
+    steps: Each[int] = None,
+    step_size: Each[float] = None,
+    schedule: Each[str] = None,
+    random_start: Each[bool] = None,
+    restarts: Each[int] = None,
+    loss: Each[str] = None,
+    target: Any = None,
+    keep: Each[str] = None,
+    seed: int | None = None,
+) -> Tensor:
+    """Run `pgd` in each threat, as lanes of one batch. Return a batch for each, (K, N, ...).
+
+    A setting is one value for all the bare threats, or a list with one for each threat. Each lane
+    starts from the noise that `pgd` would with the same seed.
+    """
+    attacks = configure_each(
+        PGD,
+        threats,
+        {},
+        steps=steps,
+        step_size=step_size,
+        schedule=schedule,
+        random_start=random_start,
+        restarts=restarts,
+        loss=loss,
+        keep=keep,
+    )
+    return torch.stack(run_attacks(attacks, model, x, y, target, seed))

@@ -4,19 +4,19 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fastrobust.attacks.configured import Adversary, configure
 from fastrobust.attacks.driver import search
 from fastrobust.attacks.goals import Separate
-from fastrobust.attacks.pgd import PGD, configure
+from fastrobust.attacks.pgd import PGD
 from fastrobust.engine.inputs import Batch
 from fastrobust.engine.state import resolve_seed
 from fastrobust.engine.taps import Layer, check_layer
-from fastrobust.threats.base import Threat
 
 
 def variation_pair(
     model: nn.Module,
     x: Any,
-    threat: Threat | PGD,
+    threat: Adversary,
     *,
     layer: Layer = None,
     steps: int | None = None,
@@ -33,7 +33,7 @@ def variation_pair(
         layer: None for the logits, a submodule's name for its output, or ``input_of(name)``.
     """
     check_layer(layer)
-    attack = configure(threat, {"keep": "last"}, steps=steps, step_size=step_size, keep=keep)
+    attack = configure(PGD, threat, {"keep": "last"}, steps=steps, step_size=step_size, keep=keep)
     batch = Batch.of(model, x)
     (found,) = search(
         batch.classifier, batch.pixels, [attack.job(Separate(layer))], resolve_seed(seed)

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from fastrobust.engine import state
+from fastrobust.engine import state, tape
 from fastrobust.engine.capture import Binding, UnsupportedError
 from fastrobust.engine.classifier import Classifier
 from fastrobust.engine.plan import MismatchError, Plan, plain_forward, plan_for
 from fastrobust.engine.rewrite import Forward
-from fastrobust.engine.survey import Survey, survey, takes_channels_last
+from fastrobust.engine.survey import Survey, probe_images, probed, survey, takes_channels_last
 from fastrobust.engine.taps import Layer
 from fastrobust.ops import memory
 from fastrobust.ops.backend import FallbackError, current_backend, fast_module
@@ -21,6 +21,7 @@ from fastrobust.ops.backend import FallbackError, current_backend, fast_module
 # Capture takes a second or two, once. A search with fewer multiplications than this in its
 # forward passes takes a few hundredths of a second on the plain path, and stays there.
 SMALL_SEARCH = 10**9
+_GPU_VALUES = 1 << 26  # In a pass's widest layer: enough to fill the device.
 
 _searches: ContextVar[int] = ContextVar("searches", default=1)
 
@@ -88,17 +89,39 @@ class Network:
 
         return forward
 
-    def chunks(self, x: Tensor, lanes: int) -> int:
-        """Into how many parts to split a batch. Only a CPU gains by it.
+    def reuses_rows(self, x: Tensor) -> bool:
+        """Whether a `Tape` may run backwards over chosen rows of a pass."""
 
-        Small parts keep activations in cache, but every part reads all the weights again, so a
-        part's widest layer is made about a third as large as the weights.
+        def take() -> bool:
+            probe = probe_images(x, tape.PROBES)
+            with state.seeded(0, x.device):
+                return tape.can_reuse(self.forward(probe), probe)
+
+        topic = "rows", bool(self.fast), *self.layers
+        fit = self.facts.independent and not self.facts.random
+        return fit and current_backend() != "reference" and probed(self.classifier, x, topic, take)
+
+    def capacity(self, x: Tensor) -> int:
+        """How many images make a good pass.
+
+        On a CPU, few keep activations in cache, but every pass reads all the weights again, so a
+        pass's widest layer is made about a third as large as the weights.
         """
+        weights = sum(p.numel() for p in self.classifier.module.parameters())
+        values = max(weights // 3, 1 << 20) if x.device.type == "cpu" else _GPU_VALUES
+        return max(values // self.facts.widest, 16)
+
+    def chunks(self, x: Tensor, lanes: int) -> int:
+        """Into how many parts to split a batch. Only a CPU gains by it."""
         if not self.facts.independent or x.device.type != "cpu":
             return 1
-        weights = sum(p.numel() for p in self.classifier.module.parameters())
-        rows = max(max(weights // 3, 1 << 20) // self.facts.widest, 16)
-        return min(-(-len(x) * lanes // rows), len(x))
+        return min(-(-len(x) * lanes // self.capacity(x)), len(x))
+
+    def folded(self, x: Tensor) -> Forward:
+        """`forward`, made once, so that restarts and jobs share the packed weights."""
+        if not self._folded:
+            self._folded.append(self.forward(x))
+        return self._folded[0]
 
     def run(
         self,
@@ -116,10 +139,9 @@ class Network:
         """
         count, device = len(samples[0]), samples[0].device
         if not (self.fast and self.fast[0].graphs) or key is None:
-            if not self._folded:  # Restarts share the packed weights.
-                self._folded.append(self.forward(samples[0]))
+            forward = self.folded(samples[0])
             split = (t.tensor_split(self.chunks(samples[0], lanes)) for t in samples)
-            results = [search(self._folded[0], part, shared) for part in zip(*split, strict=True)]
+            results = [search(forward, part, shared) for part in zip(*split, strict=True)]
             return [torch.cat(parts) for parts in zip(*results, strict=True)]
 
         def whole(*inputs: Tensor) -> list[Tensor]:

@@ -78,15 +78,25 @@ def exact(device: torch.device) -> Iterator[None]:
         yield
 
 
+def _forked(device: torch.device) -> AbstractContextManager:
+    return torch.random.fork_rng([device] if device.type == "cuda" else [], device_type="cuda")
+
+
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Seed the global generators that a model on this device draws from, for this block only."""
-    gpus = [device] if device.type == "cuda" else []
-    with torch.random.fork_rng(gpus, device_type="cuda"):
+    with _forked(device):
         torch.default_generator.manual_seed(seed)
-        for gpu in gpus:
-            with torch.cuda.device(gpu):
+        if device.type == "cuda":
+            with torch.cuda.device(device):
                 torch.cuda.manual_seed(seed)
+        yield
+
+
+@contextmanager
+def rehearsal(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Passes that leave no trace, so that making them again gives the same dropout and buffers."""
+    with _forked(device), buffers_restored(model):
         yield
 
 

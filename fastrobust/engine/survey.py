@@ -1,6 +1,6 @@
 """Learns what kind of function a model is, from a few passes over two images of noise."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -144,6 +144,17 @@ def survey(classifier: Classifier, x: Tensor, layers: Sequence[Layer] = ()) -> S
     return remember(classifier, x, ("survey", *layers, _switches(classifier.module)), take)
 
 
+def probed(classifier: Classifier, x: Tensor, topic: tuple, take: Callable[[], bool]) -> bool:
+    """The remembered answer of a trial on the model, in its present modes."""
+
+    def answer() -> bool:
+        with _probing(classifier, x.device):
+            return take()
+
+    modes = tuple(module.training for module in classifier.module.modules())
+    return remember(classifier, x, ("survey", topic, modes, _switches(classifier.module)), answer)
+
+
 def takes_channels_last(classifier: Classifier, x: Tensor) -> bool:
     """Whether the model, in its present mode, is the same function of images in that order.
 
@@ -157,15 +168,12 @@ def takes_channels_last(classifier: Classifier, x: Tensor) -> bool:
         return output
 
     def take() -> bool:
-        with _probing(classifier, x.device):
-            try:
-                return _same(logits(torch.contiguous_format), logits(torch.channels_last), 1e-3)
-            except (RuntimeError, ValueError, AssertionError):
-                return False
+        try:
+            return _same(logits(torch.contiguous_format), logits(torch.channels_last), 1e-3)
+        except (RuntimeError, ValueError, AssertionError):
+            return False
 
-    modes = tuple(module.training for module in classifier.module.modules())
-    topic = "survey", "layout", modes, _switches(classifier.module)
-    return x.ndim == 4 and remember(classifier, x, topic, take)
+    return x.ndim == 4 and probed(classifier, x, ("layout",), take)
 
 
 def forget_surveys(classifier: Classifier) -> None:

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from fastrobust.attacks.configured import Adversary, Configured
 from fastrobust.attacks.goals import misclassified
-from fastrobust.attacks.pgd import PGD
 from fastrobust.checks import check_count
 from fastrobust.data.sources import Source
 from fastrobust.engine import state
@@ -22,10 +22,9 @@ from fastrobust.engine.network import repeated
 from fastrobust.engine.survey import Survey, forget_surveys, survey
 from fastrobust.evaluation.report import Report
 from fastrobust.evaluation.verdicts import Judge, Pool, describe, stages
-from fastrobust.threats.base import Threat, check_threat_type
+from fastrobust.threats.base import check_threat_type
 
-Attack = Threat | PGD
-Attacks = Attack | Sequence[Attack] | Mapping[str, Attack]
+Attacks = Adversary | Sequence[Adversary] | Mapping[str, Adversary]
 
 # Samples are attacked this many batches at a time, so that survivors still fill whole batches.
 _POOL_BATCHES = 8
@@ -33,7 +32,7 @@ _POOL_BATCHES = 8
 _MISLED_SHARE = 0.05
 
 
-def name_attacks(threats: Attacks) -> dict[str, Attack]:
+def name_attacks(threats: Attacks) -> dict[str, Adversary]:
     """Check the threats, and name those that have no name by their repr."""
     if isinstance(threats, Mapping):
         named = dict(threats)
@@ -45,7 +44,7 @@ def name_attacks(threats: Attacks) -> dict[str, Attack]:
     for name, attack in named.items():
         if not isinstance(name, str):
             raise TypeError(f"A threat's name must be text, but got {name!r}.")
-        if not isinstance(attack, PGD):
+        if not isinstance(attack, Configured):
             check_threat_type(attack)
     return named
 
@@ -69,7 +68,7 @@ def _masking(blind: Counter[str], misled: Counter[str], samples: int) -> list[st
     signs = [
         (
             name,
-            f"{count} images never had a usable gradient, and got only a random search",
+            f"{count} images never had a usable gradient, and got at most a random search",
         )
         for name, count in blind.items()
         if count
@@ -85,7 +84,7 @@ def _masking(blind: Counter[str], misled: Counter[str], samples: int) -> list[st
 
 def measure(
     source: Source,
-    attacks: dict[str, Attack],
+    attacks: dict[str, Adversary],
     batch_size: int,
     precision: str,
     seed: int,
@@ -125,7 +124,7 @@ def measure(
             for name, attack in attacks.items():
                 pool, ladder = Pool(judge, x, y, logits, positions), stages(attack, logits.shape[1])
                 with repeated(len(ladder) * -(-len(source) // batch_size)):
-                    pool.attack(ladder)
+                    pool.attack(attack, ladder)
                 robust[name].append(pool.robust.cpu())
                 blind[name] += int(pool.blind.sum())
                 misled[name] += pool.misled
@@ -138,6 +137,7 @@ def measure(
         {name: torch.cat(parts) for name, parts in images.items()},
         {name: describe(attack, logits.shape[1]) for name, attack in attacks.items()},
         [*doubts, *_masking(blind, misled, len(source))],
+        [name for name, a in attacks.items() if isinstance(a, Configured) and not a.threats],
     )
 
 

@@ -1,7 +1,7 @@
 """The result of an evaluation."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -33,6 +33,7 @@ class Report:
             last one tried. Empty if they were not kept.
         attacks: By name, what was run.
         warnings: Reasons to doubt a figure.
+        unbounded: The attacks that keep to no radius. They join a union only when named.
     """
 
     correct: Tensor
@@ -40,6 +41,11 @@ class Report:
     examples: dict[str, Tensor]
     attacks: dict[str, str]
     warnings: list[str]
+    unbounded: list[str] = field(default_factory=list)
+
+    @property
+    def _bounded(self) -> list[str]:
+        return [name for name in self.robust if name not in self.unbounded]
 
     @property
     def clean(self) -> float:
@@ -51,8 +57,8 @@ class Report:
 
     @property
     def union(self) -> float:
-        """The share of samples that withstand every attack."""
-        return _fraction(self._survivors(*self.robust))
+        """The share of samples that withstand every bounded attack."""
+        return _fraction(self._survivors(*self._bounded))
 
     def union_of(self, *names: str) -> float:
         if not names:
@@ -66,8 +72,9 @@ class Report:
 
     def __repr__(self) -> str:
         columns = [("clean", self.correct), *self.robust.items()]
-        if len(self.robust) > 1:
-            columns.append(("union", self._survivors(*self.robust)))
+        if len(self._bounded) > 1:
+            name = "union of the bounded" if self.unbounded else "union"
+            columns.append((name, self._survivors(*self._bounded)))
         rows = []
         for name, verdicts in columns:
             count, total = int(verdicts.sum()), len(verdicts)

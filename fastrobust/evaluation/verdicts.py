@@ -6,55 +6,50 @@ import torch
 from torch import Tensor
 
 from fastrobust.attacks.blind import blind_search
+from fastrobust.attacks.configured import Adversary, Configured
 from fastrobust.attacks.driver import search
-from fastrobust.attacks.goals import Misclassify, misclassified, without_class
-from fastrobust.attacks.job import Found, Job
-from fastrobust.attacks.pgd import PGD
+from fastrobust.attacks.goals import Misclassify, misclassified
+from fastrobust.attacks.job import Found, Job, Search
 from fastrobust.engine import state
 from fastrobust.engine.classifier import Classifier
 from fastrobust.engine.network import any_batch
 from fastrobust.engine.plan import plain_forward
 from fastrobust.engine.survey import survey
-from fastrobust.threats import L1, Threat
+from fastrobust.threats import L1
 from fastrobust.threats.lp import is_fused
 
 _RIVALS = 9
 _WIDEN = 6.0
 
 
-@dataclass(frozen=True)
-class Stage:
-    """A job for the samples still standing. `rival` ranks its target among the wrong classes."""
-
-    job: Job
-    rival: int = 0
-
-
-def stages(attack: Threat | PGD, classes: int) -> list[Stage]:
+def stages(attack: Adversary, classes: int) -> list[Search]:
     """A configured attack as it is. For a threat, a ladder of PGD runs.
 
     They ascend cross-entropy, each likely rival class's logit, and the margin. For an lp ball the
     last one comes in from a far larger radius, and so also shows when local gradients mislead.
     """
-    if isinstance(attack, PGD):
-        return [Stage(attack.job())]
+    if isinstance(attack, Configured):
+        return [attack.job()]
     first = Job(Misclassify("ce"), attack, 30, keep="best")
     if not isinstance(attack, L1):  # Its default steps shrink already.
         first = replace(first, step_size=2 * attack.eps, schedule="cosine")
-    aimed = replace(first, goal=Misclassify("rival"), steps=20, random_start=False)
-    rivals = [Stage(aimed, rank) for rank in range(min(classes - 1, _RIVALS))]
+    aims = (Misclassify("margin", rival=rank) for rank in range(min(classes - 1, _RIVALS)))
     last = replace(first, goal=Misclassify("margin"), steps=50)
-    ladder = [Stage(first), *rivals, Stage(last)]
+    ladder = [
+        first,
+        *(replace(first, goal=aim, steps=20, random_start=False) for aim in aims),
+        last,
+    ]
     if is_fused(attack):
         size = last.step_size and attack.eps
-        ladder.append(Stage(replace(last, steps=100, step_size=size, widen=_WIDEN)))
-    return ladder
+        ladder.append(replace(last, steps=100, step_size=size, widen=_WIDEN))
+    return list(ladder)
 
 
-def describe(attack: Threat | PGD, classes: int) -> str:
-    if isinstance(attack, PGD):
+def describe(attack: Adversary, classes: int) -> str:
+    if isinstance(attack, Configured):
         return repr(attack)
-    steps = [stage.job.steps for stage in stages(attack, classes)]
+    steps = [job.steps for job in stages(attack, classes) if isinstance(job, Job)]
     return f"{attack!r}: up to {len(steps)} runs of PGD, {sum(steps)} steps in all"
 
 
@@ -85,48 +80,48 @@ class Pool:
         self, judge: Judge, x: Tensor, y: Tensor, logits: Tensor, positions: Tensor
     ) -> None:
         self._judge, self._x, self._y, self._positions = judge, x, y, positions
-        self._rivals = without_class(logits, y).argsort(descending=True, stable=True)
+        self._clean = logits.float()
         self.robust, self.examples = ~misclassified(logits, y), x.clone()
         self.blind, self.misled = self.robust.clone(), 0
 
     def _batches(self, chosen: Tensor) -> tuple[Tensor, ...]:
         return chosen.nonzero()[:, 0].split(self._judge.batch_size) if chosen.any() else ()
 
-    def _settle(self, rows: Tensor, found: Found, threat: Threat) -> None:
-        if outside := int((~threat.check(found.parameter[:, 0], self._x[rows])).sum()):
+    def _settle(self, rows: Tensor, found: Found, attack: Adversary) -> None:
+        check = attack.allows if isinstance(attack, Configured) else attack.check
+        if outside := int((~check(found.parameter[:, 0], self._x[rows])).sum()):
             raise ValueError(
-                f"{threat!r} gave {outside} results that fail its own check(). Make its project() "
+                f"{attack!r} gave {outside} results that fail its own check(). Make its project() "
                 "and check() describe the same set."
             )
         self.examples[rows] = found.image[:, 0]
         self.robust[rows] = ~misclassified(self._judge.logits(found.image[:, 0]), self._y[rows])
         self.blind[rows] &= ~found.moved
 
-    def attack(self, ladder: list[Stage]) -> None:
-        judge, threat = self._judge, ladder[0].job.threat
-        precision = state.autocast(judge.precision, self._x.device)
+    def attack(self, attack: Adversary, ladder: list[Search]) -> None:
+        judge, device = self._judge, self._x.device
         for number, stage in enumerate(ladder):
             for rows in self._batches(self.robust):
-                labels, positions = (
-                    (self._y[rows], self._rivals[rows, stage.rival]),
-                    self._positions[rows.cpu()],
-                )
-                with precision:
+                x, y, positions = self._x[rows], self._y[rows], self._positions[rows.cpu()]
+                # A procedure may stop just past the boundary, where 16 bits cannot tell the sides.
+                rough = isinstance(stage, Job)
+                with state.autocast(judge.precision, device) if rough else state.exact(device):
                     (found,) = search(
                         judge.classifier,
-                        self._x[rows],
-                        [stage.job],
+                        x,
+                        [stage],
                         judge.seed + number,
-                        *labels,
-                        positions,
+                        y,
+                        positions=positions,
+                        clean=self._clean[rows],
                     )
-                self._settle(rows, found, threat)
-                self.misled += int((~self.robust[rows]).sum()) if stage.job.wide_steps else 0
+                self._settle(rows, found, attack)
+                if isinstance(stage, Job) and stage.widen > 1:
+                    self.misled += int((~self.robust[rows]).sum())
         self.blind &= self.robust
-        for rows in self._batches(self.blind):
-            with state.exact(self._x.device):
-                positions = self._positions[rows.cpu()]
-                found = blind_search(
-                    judge.classifier, self._x[rows], self._y[rows], threat, judge.seed, positions
-                )
-            self._settle(rows, found, threat)
+        for threat in attack.threats if isinstance(attack, Configured) else [attack]:
+            for rows in self._batches(self.blind & self.robust):
+                x, y, positions = self._x[rows], self._y[rows], self._positions[rows.cpu()]
+                with state.exact(device):
+                    found = blind_search(judge.classifier, x, y, threat, judge.seed, positions)
+                self._settle(rows, found, attack)

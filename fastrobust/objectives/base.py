@@ -2,24 +2,45 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from fastrobust.attacks.configured import Configured
 from fastrobust.attacks.driver import search
-from fastrobust.attacks.job import Job, inner_layers
-from fastrobust.checks import check_amount, check_choice
+from fastrobust.attacks.job import Search, inner_layers
+from fastrobust.checks import check_amount, check_choice, check_count
+from fastrobust.engine import state
 from fastrobust.engine.classifier import Classifier
 from fastrobust.engine.inputs import Batch, hard
 from fastrobust.engine.network import preferred_layout
-from fastrobust.engine.state import resolve_seed
 from fastrobust.engine.survey import survey
 from fastrobust.engine.taps import Layer
 
 # One loss pass, in the model's own mode: from images to a layer's values, in at least float32.
 Read = Callable[[Tensor, Layer], Tensor]
+Figures = dict[str, Tensor]
+
+
+class Views(NamedTuple):
+    """A batch as a term sees it. `points` has a batch for each lane of the term's searches."""
+
+    read: Read
+    x: Tensor
+    y: Tensor
+    points: list[Tensor]
+
+
+def _reader(classifier: Classifier, x: Tensor) -> Read:
+    layout = preferred_layout(classifier, x)
+
+    def read(images: Tensor, layer: Layer) -> Tensor:
+        values = classifier.read(images.to(memory_format=layout), layer)
+        return values.to(torch.promote_types(values.dtype, torch.float32))
+
+    return read
 
 
 class Objective:
@@ -32,7 +53,7 @@ class Objective:
 
     def __init__(self, terms: Sequence[tuple[float, "Term"]]) -> None:
         self._terms = list(terms)
-        self.measured: dict[str, Tensor] = {}
+        self.measured: Figures = {}
 
     @property
     def terms(self) -> list[tuple[float, "Term"]]:
@@ -61,79 +82,160 @@ class Objective:
         return " + ".join(repr(t) if w == 1 else f"{w:g} * {t!r}" for w, t in self.terms)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"strengths": [term.strength for _, term in self.terms]}
+        memories = {n: t.memory.tolist() for n, (_, t) in enumerate(self.terms) if len(t.memory)}
+        return {"strengths": [term.strength for _, term in self.terms]} | {
+            f"memory_{n}": memory for n, memory in memories.items()
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if len(state["strengths"]) != len(self.terms):
+        terms = [term for _, term in self.terms]
+        memories = [torch.tensor(state.get(f"memory_{n}", [])) for n in range(len(terms))]
+        fits = all(m.shape == term.memory.shape for m, term in zip(memories, terms, strict=True))
+        if len(state["strengths"]) != len(terms) or not fits:
             raise ValueError(
-                f"This state is for {len(state['strengths'])} terms, not for {self!r}."
+                f"This state is for {len(state['strengths'])} terms of another objective, not for "
+                f"{self!r}."
             )
-        for (_, term), strength in zip(self.terms, state["strengths"], strict=True):
+        for n, (term, strength) in enumerate(zip(terms, state["strengths"], strict=True)):
             term.strength = strength
+            term.memory = term.memory.new_tensor(state.get(f"memory_{n}", []))
 
     def __call__(self, model: nn.Module, x: Any, y: Any, *, seed: int | None = None) -> Tensor:
         """Search, then return the loss, which is differentiable in the model's weights."""
         batch = Batch.of(model, x)
-        return self.loss(batch.classifier, batch.pixels, batch.labels(y), resolve_seed(seed))
+        return self.loss(batch.classifier, batch.pixels, batch.labels(y), state.resolve_seed(seed))
 
-    def loss(self, classifier: Classifier, x: Tensor, y: Tensor, seed: int) -> Tensor:
-        """The same, on pixels and labels that are already checked. It never waits for a GPU."""
-        # Every term's layer, so that a wrong name fails now and not when a warm-up ends.
-        survey(classifier, x, inner_layers([term.job for _, term in self.terms]))
-        layout = preferred_layout(classifier, x)
+    def backward(
+        self, model: nn.Module, x: Any, y: Any, *, parts: int = 1, seed: int | None = None
+    ) -> Tensor:
+        """Add the whole batch's gradient to the weights, with one of its `parts` in memory at once.
 
-        def read(images: Tensor, layer: Layer) -> Tensor:
-            values = classifier.read(images.to(memory_format=layout), layer)
-            return values.to(torch.promote_types(values.dtype, torch.float32))
+        Return the loss, detached. A loss that is no plain mean, such as REx's variance, still
+        spans the whole batch, at the cost of one more forward pass of each domain.
+        """
+        batch = Batch.of(model, x)
+        parts = min(check_count("parts", parts), len(batch.pixels))
+        pieces = zip(
+            batch.pixels.tensor_split(parts), batch.labels(y).tensor_split(parts), strict=True
+        )
+        return self.accumulate(batch.classifier, list(pieces), state.resolve_seed(seed))
 
-        # A term that is switched off costs no search, and no pass that would move BatchNorm.
+    def _active(self) -> list[tuple[float, "Term"]]:
+        """A term that is switched off costs no search, and no pass that would move BatchNorm."""
         weighted = [(weight * term.strength, term) for weight, term in self.terms]
-        active = [(weight, term) for weight, term in weighted if weight] or weighted
-        total: list[Tensor] = []
-        measured: dict[str, Tensor] = {}
-        for train_mode, group in itertools.groupby(
-            active, lambda pair: pair[1].search_mode == "train"
-        ):
-            pairs = list(group)
-            jobs = [term.job for _, term in pairs]
-            results = search(classifier, x, jobs, seed + len(total), hard(y), train_mode=train_mode)
-            for (weight, term), found in zip(pairs, results, strict=True):
-                value, figures = term.value(read, found.image.unbind(1), y)
-                total.append(weight * value)
-                names = (f"_{n}" if n > 1 else "" for n in itertools.count(1))
-                suffix = next(s for s in names if next(iter(figures)) + s not in measured)
-                measured |= {name + suffix: figure.detach() for name, figure in figures.items()}
-        loss = sum(total[1:], total[0])
+        return [(weight, term) for weight, term in weighted if weight] or weighted
+
+    def _search(
+        self, classifier: Classifier, x: Tensor, y: Tensor, seed: int, first: int = 0
+    ) -> Iterator[Views]:
+        """Each active term's views of a batch, which starts at place `first` of a larger one."""
+        # Every term's layer, so that a wrong name fails now and not when a warm-up ends.
+        survey(classifier, x, inner_layers([job for _, t in self.terms for job in t.searches]))
+        read, places = _reader(classifier, x), torch.arange(first, first + len(x), device="cpu")
+        terms, started = [term for _, term in self._active()], 0
+        for train_mode, group in itertools.groupby(terms, lambda t: t.search_mode == "train"):
+            due = [term.choose(seed) for term in group]
+            jobs = [job for own in due for job in own]
+            results = iter(
+                search(classifier, x, jobs, seed + started, hard(y), None, places, train_mode)
+                if jobs
+                else ()
+            )
+            started += len(jobs)
+            for own in due:
+                found = itertools.islice(results, len(own))
+                yield Views(read, x, y, [z for each in found for z in each.image.unbind(1)])
+
+    def _total(self, all_means: Sequence[Tensor], count: int) -> Tensor:
+        values: list[Tensor] = []
+        measured: Figures = {}
+        for (weight, term), means in zip(self._active(), all_means, strict=True):
+            value, figures = term.value(means)
+            term.remember(means.detach(), count)
+            values.append(weight * value)
+            suffixes = (f"_{n}" if n > 1 else "" for n in itertools.count(1))
+            suffix = next(s for s in suffixes if all(name + s not in measured for name in figures))
+            measured |= {name + suffix: figure.detach() for name, figure in figures.items()}
+        loss = sum(values[1:], values[0])
         self.measured = {"loss": loss.detach(), **measured}
         return loss
 
+    def loss(self, classifier: Classifier, x: Tensor, y: Tensor, seed: int) -> Tensor:
+        """`__call__`, on pixels and labels that are already checked."""
+        views = zip(self._active(), list(self._search(classifier, x, y, seed)), strict=True)
+        return self._total([term.means(view) for (_, term), view in views], len(x))
+
+    def accumulate(
+        self, classifier: Classifier, parts: Sequence[tuple[Tensor, Tensor]], seed: int
+    ) -> Tensor:
+        """`backward`, on checked parts of one batch."""
+        sizes, device = [len(x) for x, _ in parts], parts[0][0].device
+        shares = [size / sum(sizes) for size in sizes]
+        starts = zip(parts, itertools.accumulate(sizes, initial=0), strict=False)
+        found = [list(self._search(classifier, x, y, seed, first)) for (x, y), first in starts]
+        all_means = []
+        # Without autocast's cache, a pass with no gradient leaves nothing for the next to pick up.
+        with state.differentiable():
+            for (weight, term), *views in zip(self._active(), *found, strict=True):
+                whole, pieces = None, list(zip(shares, views, strict=True))
+                if not term.linear and len(parts) > 1:
+                    with torch.no_grad(), state.rehearsal(classifier.module, device):
+                        whole = sum(share * term.means(view) for share, view in pieces)
+                total = []
+                for share, view in pieces:
+                    means = term.means(view)
+                    total.append(share * means.detach())
+                    # The whole batch's value, with this part's gradient.
+                    means = means if whole is None else whole + (means - means.detach())
+                    value = weight * share * term.value(means)[0]
+                    with torch.autocast(device.type, enabled=False):
+                        value.backward()
+                all_means.append(torch.stack(total).sum(0))
+        return self._total(all_means, sum(sizes))
+
 
 class Term(Objective, ABC):
-    """One search, and a loss on the points that it finds.
+    """Some searches, a few means over the batch at the points found, and a loss made from those.
 
     Attributes:
+        attacks: What it trains against.
+        searches: All that it may run.
         strength: A further factor on its weight, for schedules to set. It starts at 1.
+        memory: What it has learnt from earlier batches, on the CPU.
+        linear: Whether its loss is linear in its means, so that a batch's parts simply add up.
     """
 
-    def __init__(self, job: Job, search_mode: str) -> None:
+    linear: ClassVar[bool] = True
+
+    def __init__(
+        self, attacks: Sequence[Configured], searches: Sequence[Search], search_mode: str
+    ) -> None:
         super().__init__([])
         check_choice("search_mode", search_mode, ("eval", "train"))
-        self.job, self.search_mode, self.strength = job, search_mode, 1.0
+        self.attacks, self.searches, self.search_mode = list(attacks), list(searches), search_mode
+        self.strength, self.memory = 1.0, torch.zeros(0, dtype=torch.float64, device="cpu")
 
     @property
     def terms(self) -> list[tuple[float, "Term"]]:
         return [(1.0, self)]
 
+    def choose(self, seed: int) -> list[Search]:
+        """The searches for the batch with this seed."""
+        return self.searches
+
     @abstractmethod
-    def value(
-        self, read: Read, points: Sequence[Tensor], y: Tensor
-    ) -> tuple[Tensor, dict[str, Tensor]]:
+    def means(self, views: Views) -> Tensor:
+        """A vector of means over the batch."""
+
+    @abstractmethod
+    def value(self, means: Tensor) -> tuple[Tensor, Figures]:
         """The loss, and figures to report."""
 
-    def _describe(self, **extra: Any) -> str:
-        job = self.job
-        settings = {"steps": job.steps, "step_size": float(f"{job.size(0):.4g}"), **extra}
+    def remember(self, means: Tensor, count: int) -> None:
+        """Update `memory` after a batch of `count` samples."""
+
+    def _describe(self, subject: Any, **settings: Any) -> str:
         if self.search_mode != "eval":
             settings["search_mode"] = self.search_mode
-        listed = ", ".join(f"{name}={value!r}" for name, value in settings.items())
-        return f"{type(self).__name__}({job.threat!r}, {listed})"
+        listed = [repr(subject), *(f"{name}={value!r}" for name, value in settings.items())]
+        return f"{type(self).__name__}({', '.join(listed)})"

@@ -92,6 +92,11 @@ def is_fused(threat: Any) -> bool:
     return type(threat) in (Linf, L2, L1)
 
 
+def check_ball(user: str, threat: Any) -> None:
+    if not is_fused(threat):
+        raise TypeError(f"{user} takes Linf, L2 or L1, but got {threat!r}.")
+
+
 def lp_start(x: Tensor, norm: Tensor, eps: Tensor, noise: Noise) -> Tensor:
     """Random starts for lanes of images, with a norm code and a radius for each row."""
     length = torch.where(norm == rows.LINF, eps, eps * noise.reach)

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fastrobust.checks import check_amount
-from fastrobust.objectives.atvr import Variation
 from fastrobust.objectives.base import Objective, Term
+from fastrobust.objectives.variation import Variation
 
 Loss = Objective | Callable[[nn.Module, Tensor, Tensor], Tensor]
 
@@ -19,6 +19,10 @@ class Run:
     """What a callback sees.
 
     Attributes:
+        objective: What the next update minimises. A callback may replace it.
+        extra_epoch: Trains once over the data on another objective, outside the count and the
+            schedule of the run.
+        epoch: The one under way, from 1.
         step: The number of updates made so far.
         keep_from: Weights from before this many updates are never kept as the best.
     """
@@ -28,6 +32,8 @@ class Run:
     optimizer: Optimizer
     epochs: int
     steps_per_epoch: int
+    extra_epoch: Callable[[Loss], None]
+    epoch: int = 0
     step: int = 0
     keep_from: float = 0
     history: list[dict[str, Any]] = field(default_factory=list)
@@ -40,9 +46,18 @@ class Run:
 class Callback:
     """Override any of these. `on_end` also runs after an error."""
 
+    def describe(self, run: Run) -> dict[str, str]:
+        """Lines for the settings that are printed at the start."""
+        return {}
+
     def on_start(self, run: Run) -> None: ...
 
+    def before_epoch(self, run: Run) -> None: ...
+
     def before_step(self, run: Run) -> None: ...
+
+    def after_updates(self, run: Run) -> None:
+        """At the end of an epoch, before its weights are validated."""
 
     def after_epoch(self, run: Run, record: dict[str, Any]) -> None:
         """`record` is the epoch's entry in the history, and may be added to."""
@@ -70,6 +85,11 @@ class Warmup(Callback):
 
     def length(self, run: Run) -> float:
         return max(run.epochs / 10, min(run.epochs / 3, 1)) if self.epochs is None else self.epochs
+
+    def describe(self, run: Run) -> dict[str, str]:
+        length = self.length(run) if variation_terms(run.objective) else 0
+        text = f"variation off for {length:.3g} epochs, then rising for as many"
+        return {"warm-up": text} if length else {}
 
     def on_start(self, run: Run) -> None:
         if 2 * self.length(run) > run.epochs:

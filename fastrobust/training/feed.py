@@ -1,5 +1,6 @@
 """Splits off the validation data, and serves each epoch's shuffled, augmented batches."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from numbers import Real
 from typing import Any
@@ -33,9 +34,11 @@ class Feed:
         data: Any,
         validation: Any,
         batch_size: int | None,
+        accumulate: int,
         augment: Augment,
         seed: int,
     ) -> None:
+        self.accumulate = check_count("accumulate", accumulate)
         check_augment(augment)
         self._augment, self._generator = augment, torch.Generator().manual_seed(seed)
         self.source, self.held_out = Source.of(classifier, data), None
@@ -87,9 +90,16 @@ class Feed:
         return [*sizes[:-2], self.batch_size + 1] if rest == 1 and whole else sizes
 
     def __len__(self) -> int:
-        return len(self._sizes() if self._loader is None else self._loader)
+        """The updates in an epoch."""
+        return -(-len(self._sizes() if self._loader is None else self._loader) // self.accumulate)
 
-    def __iter__(self) -> Iterator[Pair]:
+    def __iter__(self) -> Iterator[list[Pair]]:
+        """The batches of each update."""
+        batches = self._batches()
+        while parts := list(itertools.islice(batches, self.accumulate)):
+            yield parts
+
+    def _batches(self) -> Iterator[Pair]:
         if self._loader is None:
             order = torch.randperm(len(self.source), generator=self._generator, device="cpu")
             batches = self.source.read(self.source.positions[order].split(self._sizes()))

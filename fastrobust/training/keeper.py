@@ -7,13 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastrobust.attacks.configured import Adversary, Configured
 from fastrobust.attacks.pgd import PGD
 from fastrobust.data.sources import Source
 from fastrobust.engine import state
 from fastrobust.engine.inputs import hard
-from fastrobust.evaluation.evaluate import Attack, measure, name_attacks
+from fastrobust.evaluation.evaluate import Attacks, measure, name_attacks
 from fastrobust.evaluation.verdicts import Judge
 from fastrobust.objectives.base import Objective
+from fastrobust.objectives.domains import REx, distinct
 from fastrobust.training.callbacks import Loss, Run, variation_terms
 from fastrobust.training.feed import Feed
 
@@ -21,19 +23,32 @@ _VALIDATION_STEPS = 20  # The paper's.
 _WITNESSES = 128
 
 
-def validation_attacks(objective: Loss) -> dict[str, Attack]:
-    """PGD in each threat that the objective trains against."""
+def validation_attacks(objective: Loss) -> dict[str, Adversary]:
+    """PGD in each threat that the objective trains against. An unbounded attack stays as it is."""
     terms = objective.terms if isinstance(objective, Objective) else []
-    threats = {repr(term.job.threat): term.job.threat for _, term in terms}
-    return name_attacks([PGD(threat, steps=_VALIDATION_STEPS) for threat in threats.values()])
+    attacks: dict[str, Configured] = {}
+    for attack in (attack for _, term in terms for attack in term.attacks):
+        bounded: list[Configured] = [
+            PGD(threat, steps=_VALIDATION_STEPS) for threat in attack.threats
+        ]
+        attacks |= {repr(each): each for each in bounded or [attack]}
+    return dict(zip(distinct(a.label for a in attacks.values()), attacks.values(), strict=True))
 
 
 class Keeper:
-    def __init__(self, run: Run, feed: Feed, keep: str, precision: str, seed: int) -> None:
+    def __init__(
+        self, run: Run, feed: Feed, threats: Attacks | None, keep: str, precision: str, seed: int
+    ) -> None:
+        if threats is not None and feed.held_out is None:
+            raise ValueError("validation_threats needs data to attack. Pass validation= too.")
         self._run, self._feed, self._keep = run, feed, keep
         self._classifier = feed.source.classifier
         self._judge = Judge(self._classifier, feed.batch_size, precision, seed)
-        self._attacks = validation_attacks(run.objective)
+        self._attacks = (
+            validation_attacks(run.objective) if threats is None else name_attacks(threats)
+        )
+        if taken := {"clean", "robust"} & set(self._attacks):
+            raise ValueError(f"The history has its own validation_{min(taken)}. Use another name.")
         self._sound = self._snapshot()
         self._best: tuple[float, dict[str, Any], dict[str, Any]] | None = None
         self._witnesses: tuple[Tensor, Tensor] | None = None
@@ -76,8 +91,9 @@ class Keeper:
         if report.warnings and not self._warned:
             warnings.warn(f"In validation: {' '.join(report.warnings)}", stacklevel=2)
             self._warned = True
-        robust = {"validation_robust": report.union} if self._attacks else {}
-        return {"validation_clean": report.clean, **robust}
+        shares = {"clean": report.clean} | (report.accuracy if len(self._attacks) > 1 else {})
+        shares |= {"robust": report.union_of(*self._attacks)} if self._attacks else {}
+        return {f"validation_{name}": share for name, share in shares.items()}
 
     def end_epoch(self, record: dict[str, Any]) -> None:
         weights = self._snapshot()
@@ -101,9 +117,10 @@ class Keeper:
             self._classifier.module.load_state_dict(weights)
         record["kept"] = True
         if record["collapsed"]:
-            penalty = "lower lam or lengthen its warm-up, " * bool(
-                variation_terms(self._run.objective)
-            )
+            objective = self._run.objective
+            terms = objective.terms if isinstance(objective, Objective) else []
+            penalty = "lower lam or lengthen its warm-up, " * bool(variation_terms(objective))
+            penalty += "lower beta or start it later, " * any(isinstance(t, REx) for _, t in terms)
             warnings.warn(
                 "The model has collapsed: it gives one class for every image, so its accuracy "
                 f"under attack is only that class's share. Try to {penalty}lower lr, start "

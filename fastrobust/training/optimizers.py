@@ -53,6 +53,15 @@ def build_optimizer(
     return kind(weights, **(defaults | given))
 
 
+def reset_state(optimizer: optim.Optimizer) -> None:
+    """Drop momentum and the like. The rates stay."""
+    if not isinstance(optimizer, optim.Adagrad):
+        optimizer.state.clear()
+    for state in optimizer.state.values():  # In torch 2.11, only Adagrad's constructor makes these.
+        state["step"].zero_()
+        state["sum"].fill_(optimizer.defaults["initial_accumulator_value"])
+
+
 @contextmanager
 def scheduling(
     choice: SchedulerChoice, optimizer: optim.Optimizer, steps: int

@@ -1,5 +1,6 @@
 """What a run prints: its settings, a bar with the time left, and a line for each epoch."""
 
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -7,11 +8,11 @@ import torch
 from tqdm.auto import tqdm
 
 from fastrobust.ops.backend import current_backend
-from fastrobust.training.callbacks import Callback, Run, Warmup, variation_terms
+from fastrobust.training.callbacks import Callback, Run
 from fastrobust.training.feed import Augment, Feed
 from fastrobust.training.optimizers import SchedulerChoice
 
-_SHARES = ("accuracy", "validation_")
+_SHARE = re.compile(r"^validation_|_accuracy(_\d+)?$")
 
 
 class Choices(NamedTuple):
@@ -33,11 +34,11 @@ def describe(
     run: Run, feed: Feed, callbacks: Sequence[Callback], chosen: Choices
 ) -> dict[str, str]:
     lines = {"objective": _name(run.objective)}
-    for warmup in callbacks if variation_terms(run.objective) else ():
-        if isinstance(warmup, Warmup) and (length := warmup.length(run)):
-            lines["warm-up"] = f"variation off for {length:.3g} epochs, then rising for as many"
+    for callback in callbacks:
+        lines |= callback.describe(run)
+    batch = f"{feed.batch_size}" + f" x {feed.accumulate}" * (feed.accumulate > 1)
     lines["data"] = (
-        f"{len(feed.source)} images, batch {feed.batch_size}, {run.epochs} epochs, "
+        f"{len(feed.source)} images, batch {batch}, {run.epochs} epochs, "
         f"augment {_name(chosen.augment)}, seed {chosen.seed}"
     )
     if feed.held_out is not None:
@@ -53,7 +54,7 @@ def describe(
 
 
 def _figure(name: str, value: float) -> str:
-    text = f"{value:.1%}" if any(part in name for part in _SHARES) else f"{value:.4g}"
+    text = f"{value:.1%}" if _SHARE.search(name) else f"{value:.4g}"
     return f"{name.replace('_', ' ')} {text}"
 
 
@@ -77,11 +78,12 @@ class Progress(Callback):
         figures = [
             _figure(k, v) for k, v in record.items() if isinstance(v, float) and k != "seconds"
         ]
+        phase = f" ({record['phase']})" if "phase" in record else ""
         figures += ["collapsed to one class"] * record["collapsed"]
         left = tqdm.format_interval(record["seconds"] * (run.epochs - record["epoch"]))
         with tqdm.external_write_mode():
             print(
-                f"epoch {record['epoch']}/{run.epochs}: {', '.join(figures)}; {left} left",
+                f"epoch {record['epoch']}/{run.epochs}{phase}: {', '.join(figures)}; {left} left",
                 flush=True,
             )
 

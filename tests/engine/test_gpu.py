@@ -39,7 +39,7 @@ def test_a_replay_equals_ordinary_launches_on_new_data_and_weights(
     for seed, count in enumerate([16, 16, 13, 16]):
         (x, y), radius = batch(count), 1 + seed
         objective = fr.AT(fr.L1(radius)) + fr.Variation(fr.L2(radius), layer="layer1")
-        jobs = [term.job for _, term in objective.terms]
+        jobs = [job for _, term in objective.terms for job in term.searches]
         with bf16():
             got = search(classifier, x, jobs, seed, y)
             with monkeypatch.context() as patch:

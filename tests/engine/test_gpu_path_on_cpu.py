@@ -109,7 +109,7 @@ def test_a_recorded_search_never_reads_a_value_and_follows_data_radii_and_weight
     for seed, count in enumerate([8, 8, 5, 8, 8]):
         x, y = saturated(count, 3, 8, 8), torch.randint(10, (count,))
         attack = fr.PGD(fr.L1(1 + seed), steps=2)
-        jobs = [attack.job(), fr.Variation(fr.L2(1 + seed), layer="layer1", steps=3).job]
+        jobs = [attack.job(), *fr.Variation(fr.L2(1 + seed), layer="layer1", steps=3).searches]
         got = driver.search(classifier, x, jobs, seed, y)
         with monkeypatch.context() as patch:
             patch.setattr(

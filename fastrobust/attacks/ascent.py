@@ -1,0 +1,189 @@
+"""The one search loop. It runs any mix of jobs as lanes of one batch, a network pass per step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastrobust.attacks.job import Found, Job
+from fastrobust.attacks.lanes import Lanes, LpLanes, Rule, ThreatLanes, lp_table
+from fastrobust.engine.rewrite import Forward
+from fastrobust.engine.tape import Pass, Tape
+from fastrobust.engine.taps import Layer
+from fastrobust.threats.lp import is_fused
+
+
+class Samples(NamedTuple):
+    """A batch under search.
+
+    Attributes:
+        clean: The clean images' logits, if a goal needs them.
+        keys: The noise's keys (N, lanes, 2), for the jobs in order.
+    """
+
+    x: Tensor
+    y: Tensor
+    target: Tensor
+    clean: Tensor
+    keys: Tensor
+
+
+def shares_lanes(job: Job) -> bool:
+    """Whether it is plain lp ascent. Such jobs must come first, the longest first."""
+    return is_fused(job.threat) and not isinstance(job, Rule)
+
+
+def tables(jobs: Sequence[Job], width: int) -> list[Tensor]:
+    """The jobs' numbers, on the CPU."""
+    own = [job.table(width) for job in jobs if isinstance(job, Rule)]
+    return [lp_table([job for job in jobs if shares_lanes(job)], width), *own]
+
+
+@dataclass
+class _Run:
+    """A job under way, in `rows` of its lanes."""
+
+    job: Job
+    lanes: Lanes
+    rows: slice
+    y: Tensor
+    target: Tensor
+    moved: Tensor
+    score: Tensor | None = None
+    found: Found | None = None
+
+    def _by_sample(self, values: Tensor) -> Tensor:
+        return values[self.rows].detach().unflatten(0, (self.job.goal.lanes, -1)).transpose(0, 1)
+
+    def _here(self, score: Tensor, success: Tensor) -> Found:
+        parameter = self._by_sample(self.lanes.parameter)
+        drawn = isinstance(self.lanes, ThreatLanes)
+        image = self._by_sample(self.lanes.render(self.rows.stop)) if drawn else parameter
+        return Found(parameter, image, score, success, self.moved)
+
+    def observe(self, step: int, values: Tensor) -> Tensor | None:
+        """Score the latest pass. If it held several candidates, keep the best and give its rows."""
+        job, count, chosen = self.job, len(self.y), None
+        if not (job.watches or job.counts(step)):
+            return None
+        if (copies := self.lanes.candidates) > 1:
+            labels = (torch.cat([t] * copies) for t in (self.y, self.target))
+            score, success = job.goal.measure(values, *labels)
+            chosen = score.view(copies, count).argmax(0) * count
+            chosen += torch.arange(count, device=chosen.device)
+            score, success = score[chosen], success[chosen]
+            self.lanes.keep(chosen)
+        else:
+            score, success = job.goal.measure(values, self.y, self.target)
+        if (penalty := self.lanes.penalty()) is not None:
+            score = score - self._by_sample(penalty).sum(1)
+        self.score = score
+        if job.counts(step):
+            here = self._here(score, success)
+            self.found = self.found.better(here) if self.found else here
+        return chosen
+
+    def finish(self) -> None:
+        assert self.found
+        unseen = self.job.iterates == self.job.steps
+        found = self._here(self.found.score, self.found.success) if unseen else self.found
+        self.found = found._replace(moved=self.moved)
+
+
+def _begin(jobs: Sequence[Job], samples: Samples, numbers: Sequence[Tensor]) -> list[_Run]:
+    x, y, keys = samples.x, samples.y, samples.keys.transpose(0, 1).flatten(0, 1)
+    table, own = numbers[0], iter(numbers[1:])
+    shared = LpLanes(x, keys[: table.shape[1] * len(x)], table) if table.shape[1] else None
+    runs, first = [], 0
+    for job in jobs:
+        rows = slice(first, first := first + job.lanes * len(x))
+        lanes: Lanes
+        if shared and shares_lanes(job):
+            lanes = shared
+        else:
+            mine, rows = keys[rows], slice(0, job.goal.lanes * len(x))
+            lanes = (
+                job.begin(x, mine, next(own))
+                if isinstance(job, Rule)
+                else ThreatLanes(x, mine, job)
+            )
+        target = job.goal.aim(y, samples.target, samples.clean)
+        runs.append(_Run(job, lanes, rows, y, target, torch.zeros_like(y, dtype=torch.bool)))
+    return runs
+
+
+def _join(parts: Sequence[Tensor]) -> Tensor:
+    return torch.cat(list(parts)) if len(parts) > 1 else parts[0]
+
+
+def _observe(
+    step: int, runs: Sequence[_Run], layers: Sequence[Layer], latest: Pass
+) -> tuple[list[Tensor | None], Tensor | None]:
+    """Show each run its part of a pass. Return each output's ascent, and its rows if not all."""
+    outputs, first = dict(zip((None, *layers), latest.outputs, strict=True)), 0
+    ascents: list[tuple[Layer, Tensor]] = []
+    spans: list[Tensor | range] = []
+    for run in runs:
+        goal, span = run.job.goal, run.lanes.candidates * (run.rows.stop - run.rows.start)
+        values = outputs[goal.layer][first : first + span]
+        chosen = run.observe(step, values)
+        values = values if chosen is None else values[chosen]
+        moving = step < run.job.steps
+        up = goal.ascent(values, run.y, run.target) if moving else torch.zeros_like(values)
+        ascents.append((goal.layer, up))
+        spans.append(range(first, first + span) if chosen is None else first + chosen)
+        first += span
+
+    def ascent(layer: Layer, output: Tensor) -> Tensor | None:
+        if all(own != layer for own, _ in ascents):
+            return None
+        shape = output.shape[1:]
+        return _join([up if own == layer else up.new_zeros(len(up), *shape) for own, up in ascents])
+
+    rows, device = None, latest.images.device
+    if not all(isinstance(span, range) for span in spans):
+        listed = (
+            torch.arange(s.start, s.stop, device=device) if isinstance(s, range) else s
+            for s in spans
+        )
+        rows = _join(list(listed))
+    return [ascent(*item) for item in outputs.items()], rows
+
+
+def ascend(
+    jobs: Sequence[Job],
+    layers: Sequence[Layer],
+    reuses: bool,
+    forward: Forward,
+    samples: Sequence[Tensor],
+    numbers: Sequence[Tensor],
+) -> list[Tensor]:
+    """Run jobs from start to finish without waiting for the device. Return each `Found`, flat.
+
+    Args:
+        reuses: As for `Tape`.
+        numbers: The jobs' `tables`.
+    """
+    runs, tape = _begin(jobs, Samples(*samples), numbers), Tape(forward, reuses)
+    for step in range(max(job.iterates for job in jobs)):
+        live = [run for run in runs if step < run.job.iterates]
+        blocks = {run.lanes: run.rows.stop for run in live}
+        latest = tape.forward(_join([lanes.render(count) for lanes, count in blocks.items()]))
+        ascents, rows = _observe(step, live, layers, latest)
+        if moving := [run for run in live if step < run.job.steps]:
+            grads = tape.gradient(latest, ascents, rows).split(list(blocks.values()))
+            scores = {run.lanes: run.score for run in moving}
+            moved = {
+                lanes: lanes.move(step, grad, scores[lanes])
+                for lanes, grad in zip(blocks, grads, strict=True)
+                if lanes in scores
+            }
+            for run in moving:
+                run.moved = run.moved | moved[run.lanes][run.rows].view(-1, len(run.y)).any(0)
+        del latest  # Its memory serves the next pass.
+        for run in live:
+            if step + 1 == run.job.iterates:
+                run.finish()
+    return [part for run in runs for part in run.found or ()]

@@ -1,0 +1,153 @@
+"""DeepFool (Moosavi-Dezfooli et al., 2016) in l-infinity: steps to the nearest linear boundary."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastrobust.attacks.configured import Configured, configure
+from fastrobust.attacks.goals import (
+    Goal,
+    Misclassify,
+    misclassified,
+    pick,
+    ranked_rivals,
+    rounding_slack,
+)
+from fastrobust.attacks.job import Found, Procedure
+from fastrobust.checks import check_amount, check_count
+from fastrobust.engine.network import Network
+from fastrobust.engine.rewrite import Forward
+from fastrobust.engine.tape import Pass
+from fastrobust.threats import Linf, Threat
+
+_EXTRA = 1e-4  # Added to each step, so that a point on the boundary still moves.
+_CPU_ROWS = 96  # A CPU gains nothing from more rows than this in a backward pass.
+
+
+def _nearest(latest: Pass, y: Tensor, rivals: Tensor, copies: int) -> tuple[Tensor, Tensor]:
+    """The distance to the nearest rival's linearised boundary, and that margin's gradient.
+
+    The pass holds `copies` of each image, so one backward pass serves that many rivals.
+    """
+    logits, count = latest.outputs[0][: len(y)], len(y)
+    gaps = (logits.gather(1, rivals) - pick(logits, y)[:, None]).abs().T
+    samples, labels = torch.arange(count, device=y.device), y.repeat(copies)[:, None]
+    distance = torch.full_like(gaps[0], torch.inf)
+    normal = torch.zeros_like(latest.images[:count]).flatten(1)
+    for first in range(0, len(gaps), copies):
+        group = slice(start := min(first, len(gaps) - copies), start + copies)
+        ascent = torch.zeros_like(latest.outputs[0]).scatter_(1, labels, -1)
+        ascent.scatter_(1, rivals.T[group].reshape(-1, 1), 1)
+        slopes = latest.gradient([ascent, *[None] * (len(latest.outputs) - 1)], again=True)
+        slopes = slopes.reshape(copies, count, -1).nan_to_num(0, 0, 0)
+        reach = (gaps[group] / slopes.abs().sum(2)).nan_to_num(torch.inf, torch.inf)
+        least, which = reach.min(0)
+        normal = torch.where((least < distance)[:, None], slopes[which, samples], normal)
+        distance = distance.minimum(least)
+    return distance, normal
+
+
+@dataclass(frozen=True, repr=False)
+class DeepFool(Configured, Procedure):
+    """DeepFool with fixed settings. A sample stops once it is misclassified.
+
+    Attributes:
+        threat: An l-infinity ball, which the result stays in, overshoot included.
+        overshoot: The share by which the summed steps are lengthened, to cross the boundary.
+        rivals: Consider only this many wrong classes, the likeliest ones. Each costs a backward
+            pass per step. By default all are considered.
+    """
+
+    threat: Threat
+    _: KW_ONLY
+    steps: int = 50
+    overshoot: float = 0.02
+    rivals: int | None = None
+
+    def __post_init__(self) -> None:
+        if type(self.threat) is not Linf:
+            raise TypeError(f"DeepFool takes a Linf threat, but got {self.threat!r}.")
+        check_count("steps", self.steps)
+        object.__setattr__(self, "overshoot", check_amount("overshoot", self.overshoot))
+        if self.rivals is not None:
+            check_count("rivals", self.rivals)
+
+    @property
+    def threats(self) -> tuple[Threat, ...]:
+        return (self.threat,)
+
+    @property
+    def passes(self) -> int:
+        return min(self.steps, 10) * (self.rivals or 9) // 2 + 1
+
+    def job(self, goal: Goal | None = None) -> Procedure:
+        self._refuse(goal)
+        return self
+
+    def run(self, network: Network, x: Tensor, y: Tensor, seed: int) -> Found:
+        rows = min(network.capacity(x), _CPU_ROWS) if x.is_cpu else network.capacity(x)
+        loop = partial(self._walk, network.facts.independent, rows, network.facts.output[0])
+        return Found.of(*network.run(loop, None, 1, [x, y], []))
+
+    def _walk(
+        self,
+        independent: bool,
+        capacity: int,
+        classes: int,
+        forward: Forward,
+        samples: Sequence[Tensor],
+        shared: Sequence[Tensor],
+    ) -> list[Tensor]:
+        x, y = samples
+        eps, stretch = self.threat.eps, 1 + self.overshoot
+        wanted = min(self.rivals or classes, classes - 1)
+        z, offset, score = x.clone(), torch.zeros_like(x).flatten(1), x.new_zeros(len(x))
+        success, moved, done = torch.zeros(3, len(x), dtype=torch.bool, device=x.device)
+        for step in range(self.steps + 1):
+            rows = (~done if independent else torch.ones_like(done)).nonzero()[:, 0]
+            groups = -(-wanted // max(capacity // len(rows), 1))
+            copies = -(-wanted // groups) if independent and step < self.steps else 1
+            latest = Pass(forward, torch.cat([z[rows]] * copies))
+            logits, labels = latest.outputs[0][: len(rows)], y[rows]
+            score[rows], success[rows] = Misclassify("margin").measure(logits, labels, labels)
+            unsure = (score[rows] <= rounding_slack(logits)) & bool(step)
+            done[rows] |= misclassified(logits, labels) & ~unsure
+            if step == self.steps or done.all():
+                break
+            if not step:
+                rivals = ranked_rivals(logits, y)[:, :wanted]
+            distance, normal = _nearest(latest, labels, rivals[rows], copies)
+            length = (distance + _EXTRA).where(distance.isfinite() & ~done[rows], 0)
+            pushed = (
+                offset[rows].addcmul_(normal.sign(), stretch * length[:, None]).clamp_(-eps, eps)
+            )
+            moved[rows] |= length > 0
+            done[rows] |= (pushed == offset[rows]).all(1)  # Each later step would be this one.
+            offset[rows] = pushed
+            z[rows] = (x[rows] + pushed.view(-1, *x.shape[1:])).clamp_(0, 1)
+            if done.all():
+                break
+        return [z, score, success, moved]
+
+
+def deepfool(
+    model: nn.Module,
+    x: Any,
+    y: Any,
+    threat: Threat | DeepFool,
+    *,
+    steps: int | None = None,
+    overshoot: float | None = None,
+    rivals: int | None = None,
+) -> Tensor:
+    """Attack a batch with `DeepFool`, by default for up to 50 steps. It draws no noise.
+
+    An image that is already misclassified comes back unchanged, and one that withstands the
+    attack comes back as the last point tried.
+    """
+    attack = configure(DeepFool, threat, {}, steps=steps, overshoot=overshoot, rivals=rivals)
+    return attack(model, x, y, seed=0)

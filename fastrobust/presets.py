@@ -1,0 +1,131 @@
+"""The attacks of Ibrahim et al. (2022), tuned as in that paper, for reproducing its tables.
+
+They are not this library's defaults, and some are weak: the paper's P1 is close to noise.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastrobust import ops
+from fastrobust.attacks.carlini_wagner import CW2
+from fastrobust.attacks.configured import Configured
+from fastrobust.attacks.deepfool import DeepFool
+from fastrobust.attacks.goals import Goal
+from fastrobust.attacks.job import Job
+from fastrobust.attacks.msd import MSDAttack
+from fastrobust.attacks.pgd import PGD
+from fastrobust.threats import L1, L2, Linf, Noise
+
+__all__ = ["REX_CIFAR10", "REX_CIFAR10_TUNED", "REX_MNIST", "PaperPGD", "Tunings"]
+
+
+class _OnePixel(L1):
+    """Steps move the steepest pixel, even if it is at the box's edge. Then ball, then box."""
+
+    def direction(self, grad: Tensor, z: Tensor, x: Tensor) -> Tensor:
+        flat = grad.flatten(1)
+        steepest = flat.abs().max(1, keepdim=True).indices
+        step = torch.zeros_like(flat).scatter_(1, steepest, flat.gather(1, steepest).sign())
+        return step.view(z.shape)
+
+    def project(self, z: Tensor, x: Tensor) -> Tensor:
+        # Scaled to a radius of at most 1, magnitudes around 0 never meet the box.
+        offset, scale = z - x, 2.0 ** math.ceil(math.log2(max(self.eps, 1)))
+        kept = ops.project(offset.abs() / scale, torch.zeros_like(x), L1(self.eps / scale))
+        return x.add(kept.copysign_(offset), alpha=scale).clamp_(0, 1)
+
+
+class _BoxFirst(L2):
+    """Starts towards a uniform image, and projects onto the box and then the ball."""
+
+    def start(self, x: Tensor, noise: Noise | None) -> Tensor:
+        return x.clone() if noise is None else (noise.uniform(*x.shape[1:]) + 1) / 2
+
+    def project(self, z: Tensor, x: Tensor) -> Tensor:
+        return super().project(z.clamp(0, 1), x)
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class PaperPGD(PGD):
+    """PGD with the l1 and l2 steps of the REx authors' code, which are weaker than `PGD`'s."""
+
+    keep: str = "last"
+
+    def job(self, goal: Goal | None = None) -> Job:
+        job, kind = super().job(goal), {L1: _OnePixel, L2: _BoxFirst}.get(type(self.threat))  # type: ignore[arg-type]
+        return replace(job, threat=kind(self.threat.eps)) if kind else job
+
+
+@dataclass(frozen=True)
+class Tunings:
+    """One data set's attacks. The `_hard` ones have a bullet in the paper, and stay unseen."""
+
+    p1: PGD
+    p2: PGD
+    pinf: PGD
+    deepfool: DeepFool
+    cw2: CW2
+    msd: MSDAttack
+    pinf_hard: PGD
+    deepfool_hard: DeepFool
+    cw2_hard: CW2
+
+    def _named(self, *names: str) -> dict[str, Configured]:
+        return {name: getattr(self, name) for name in names}
+
+    @property
+    def pgds(self) -> dict[str, Configured]:
+        """The domains of the paper's Avg_PGDs and Avg+REx_PGDs, beside the clean data."""
+        return self._named("p1", "p2", "pinf")
+
+    @property
+    def mixed(self) -> dict[str, Configured]:
+        """The domains of its Avg and Avg+REx."""
+        return self._named("pinf", "deepfool", "cw2")
+
+    @property
+    def unseen(self) -> dict[str, Configured]:
+        return self._named("pinf_hard", "deepfool_hard", "cw2_hard")
+
+
+def _pgds(
+    radii: tuple[float, float, float], sizes: tuple[float, float, float], steps: int, sparse: float
+) -> dict[str, Any]:
+    """P1, P2, P-infinity, and MSD with l1 steps of length `sparse` over 5 to 20 pixels."""
+    balls = zip((L1, L2, Linf), radii, sizes, strict=True)
+    p1, p2, pinf = (PaperPGD(ball(eps), steps=steps, step_size=size) for ball, eps, size in balls)
+    dense = [PGD(p.threat, steps=steps, step_size=p.step_size) for p in (p2, pinf)]
+    spread = PGD(p1.threat, steps=steps, step_size=sparse, pixels=(5, 20))
+    return {"p1": p1, "p2": p2, "pinf": pinf, "msd": MSDAttack([spread, *dense])}
+
+
+def _deepfool(eps: float, steps: int) -> DeepFool:
+    """The authors' code overshoots its radius, so the true one is 1.02 times the paper's."""
+    return DeepFool(Linf(1.02 * eps), steps=steps)
+
+
+REX_MNIST = Tunings(
+    **_pgds((10, 2, 0.3), (0.5, 0.1, 0.01), steps=40, sparse=0.5),
+    deepfool=_deepfool(0.11, 30),
+    cw2=CW2(steps=20, lr=0.1, rounds=5),
+    pinf_hard=PaperPGD(Linf(0.4), steps=40, step_size=0.033),
+    deepfool_hard=_deepfool(0.4, 50),
+    cw2_hard=CW2(steps=30, lr=0.12, rounds=7),
+)
+REX_CIFAR10 = Tunings(
+    **_pgds((10, 0.5, 8 / 255), (2 / 255,) * 3, steps=40, sparse=20 * 2 / 255),
+    deepfool=_deepfool(0.011, 30),
+    cw2=CW2(steps=20, lr=0.01, rounds=5),
+    pinf_hard=PaperPGD(Linf(12 / 255), steps=70, step_size=2 / 255),
+    deepfool_hard=_deepfool(8 / 255, 50),
+    cw2_hard=CW2(steps=30, lr=0.012, rounds=7),
+)
+# For training only. The paper tests these models with REX_CIFAR10.
+REX_CIFAR10_TUNED = replace(
+    REX_CIFAR10,
+    **_pgds((10, 0.5, 8 / 255), (20 / 255, 15 / 255, 2 / 255), steps=10, sparse=20 * 20 / 255),
+)
