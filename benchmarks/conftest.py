@@ -11,7 +11,9 @@ from pathlib import Path
 import pytest
 import torch
 import torch._dynamo
+from torch.nn import functional as F
 
+import fastrobust as fr
 from tests.check_data import FOLDER, load_check_data
 
 GPU = torch.cuda.is_available()
@@ -36,6 +38,31 @@ def device():
 @pytest.fixture(scope="session")
 def check_data():
     return load_check_data()
+
+
+@pytest.fixture(scope="session")
+def cifar(device):
+    """Real images where they are at hand. Noise times the same, but says nothing of strength."""
+    real = FOLDER.exists()
+    noise = torch.rand(10_000, 3, 32, 32), torch.randint(10, (10_000,))
+    return [
+        t[:10_000].to(device)
+        for t in (load_check_data()[0].load("cifar10", "test") if real else noise)
+    ]
+
+
+@pytest.fixture(scope="session")
+def case(cifar, device):
+    """A briefly trained network, so that the losses mean something, and a batch it has not seen."""
+    torch.manual_seed(0)
+    (x, y), model, size = (
+        cifar,
+        fr.models.resnet18().to(device),
+        256 if device.type == "cuda" else 128,
+    )
+    clean = lambda model, x, y: F.cross_entropy(model(x), y)  # noqa: E731
+    fr.train(model, (x[-2048:], y[-2048:]), clean, epochs=2, batch_size=64, lr=0.02, verbose=False)
+    return model, x[:size], y[:size]
 
 
 @pytest.fixture(autouse=True)

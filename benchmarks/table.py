@@ -8,7 +8,9 @@ from pathlib import Path
 def table(case):
     rows = case["extra_info"]
     best = min(row["seconds"] for name, row in rows.items() if name.startswith("fastrobust"))
-    scores = [key for key in ("loss", "variation") if key in next(iter(rows.values()))]
+    scores = [
+        key for key in ("loss", "variation", "l1", "l2", "linf") if key in next(iter(rows.values()))
+    ]
     lines = [["", "Time, ms", "Ratio", *map(str.capitalize, scores), "First call, s", "Peak, MB"]]
     lines.append(["---"] + ["---:"] * (len(lines[0]) - 1))
     for name, row in sorted(rows.items(), key=lambda item: item[1]["seconds"]):

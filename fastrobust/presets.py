@@ -57,7 +57,7 @@ class PaperPGD(PGD):
 
     def job(self, goal: Goal | None = None) -> Job:
         job, kind = super().job(goal), {L1: _OnePixel, L2: _BoxFirst}.get(type(self.threat))  # type: ignore[arg-type]
-        return replace(job, threat=kind(self.threat.eps)) if kind else job
+        return replace(job, threat=kind(self.threat.eps), widen=1.0) if kind else job
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 
 import fastrobust as fr
 
@@ -32,6 +33,26 @@ def dual_norm(w, threat):
     """The most that <w, offset> can be per unit of radius."""
     order = {fr.Linf: 1, fr.L2: 2, fr.L1: torch.inf}[type(threat)]
     return torch.linalg.vector_norm(w, order, dim=-1)
+
+
+def greedy_l1(gap, x, eps):
+    """The most that <gap, offset> can be within the l1 ball and the box."""
+    slope, order = gap.abs().sort(descending=True)
+    room = torch.where(gap > 0, 1 - x, x)[:, order]
+    return (slope * (eps - room.cumsum(1) + room).clamp(min=0).minimum(room)).sum(1)
+
+
+def losses(model, z, y):
+    with torch.no_grad():
+        return F.cross_entropy(model(z), y, reduction="none")
+
+
+def smooth(classes=5, width=48):
+    """A network without kinks, on which a search and its transcription stay close."""
+    model = nn.Sequential(nn.Flatten(), nn.Linear(width, 20), nn.Tanh(), nn.Linear(20, classes))
+    for weight in model.parameters():
+        weight.data *= 3
+    return model
 
 
 def interior(*shape):

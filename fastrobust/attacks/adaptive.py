@@ -13,7 +13,7 @@ from torch import Tensor
 from fastrobust.attacks.job import Job
 from fastrobust.attacks.lanes import Lanes, Rule, start_noise
 from fastrobust.ops import rows
-from fastrobust.threats.lp import L1, Lp, lp_start
+from fastrobust.threats.lp import FINISH, L1, Lp, lp_start, sparsity
 
 _MOMENTUM = 0.25
 _RISING_SHARE = 0.75
@@ -130,8 +130,13 @@ class _Sparse(_Adaptive):
             self._size = torch.where(sparser, full, (self._size / 1.5).maximum(full / 10))
             z, grad = _where(sparser, self._best, z), _where(sparser, self._best_grad, grad)
             self._support, self._count = support, (support * 2 // 3).clamp(min=1)
-        z, moved = self._step(z, grad, eps, self._size if step else full)
-        self._size, self.parameter = self._size if step else full, z.view(self.parameter.shape)
+        if (
+            self._job.wide_steps and (progress := step / self._job.steps) >= FINISH
+        ):  # To reach a corner.
+            self._count = self._count.clamp(max=sparsity(z.shape[1], progress))
+        self._size = self._size if step else full
+        z, moved = self._step(z, grad, eps, self._size)
+        self.parameter = z.view(self.parameter.shape)
         return moved
 
 

@@ -20,6 +20,7 @@ from fastrobust.threats import L2, Threat
 _INSIDE = 0.999999  # Keeps atanh finite at 0 and 1.
 _PROGRESS = 0.999999
 _FIRST_WEIGHT = 1e-3
+_PIXEL_STEP, _FASTEST = 0.01, 0.25
 _MARGIN = Misclassify("margin")
 
 
@@ -52,25 +53,26 @@ class CW2(Configured, Procedure):
 
     Attributes:
         steps: In each round. A sample leaves a round early once its loss has stopped falling.
-        lr: Adam's rate, in the space of atanh(2z - 1).
+        lr: Adam's rate, in the space of v = atanh(2z - 1). By default each pixel has the rate
+            that moves it by 0.01, but at most 0.25, so that pixels at 0 or 1 can move too.
         rounds: Of the search for c, which starts at 0.001. It grows tenfold after each round
             that fails, and is bisected once one has succeeded.
         radius: If given, an image further than this from the clean one is no success.
     """
 
     steps: int = 100
-    lr: float = 0.1
+    lr: float | None = None
     rounds: int = 9
     radius: float | None = None
 
     def __post_init__(self) -> None:
         check_count("steps", self.steps)
         check_count("rounds", self.rounds)
-        object.__setattr__(self, "lr", check_amount("lr", self.lr))
-        if not self.lr:
+        for name in ("lr", "radius"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, check_amount(name, getattr(self, name)))
+        if self.lr == 0:
             raise ValueError("lr is 0, so the attack would not move. Leave it out.")
-        if self.radius is not None:
-            object.__setattr__(self, "radius", check_amount("radius", self.radius))
 
     @property
     def threats(self) -> tuple[Threat, ...]:
@@ -126,7 +128,7 @@ class CW2(Configured, Procedure):
                     rows = _Rows(*(values.index_select(0, kept) for values in rows))
             z = (2 * rows.v).sigmoid_()
             latest, offset = Pass(forward, z), z - rows.x
-            logits, distance = latest.outputs[0], torch.linalg.vecdot(offset, offset)
+            logits, distance = latest.outputs[0], offset.square().sum(1)
             margin, wrong = _MARGIN.measure(logits, rows.y, rows.y)
             lead = rounding_slack(logits) - margin
             wrong &= ~(lead > 0) & rows.going
@@ -141,16 +143,18 @@ class CW2(Configured, Procedure):
                 going = rows.going & (loss < _PROGRESS * rows.checked)
                 rows = rows._replace(checked=loss, going=going)
             ascent = _MARGIN.ascent(logits, rows.y, rows.y) * (rows.weight * (lead > 0))[:, None]
-            pull = latest.gradient([ascent, *[None] * (len(latest.outputs) - 1)]).nan_to_num(
-                0, 0, 0
-            )
+            pull = latest.gradient([ascent]).nan_to_num(0, 0, 0)
             if not step:
                 best.moved[rows.place] |= pull.abs().amax(1) > 0
-            grad = offset.mul_(4).sub_(pull, alpha=2).mul_(z).mul_(1 - z)  # dz/dv is 2z(1 - z).
+            slope = (2 - 2 * z).mul_(z)  # dz/dv
+            grad = offset.mul_(2).sub_(pull).mul_(slope)
             rows.mean.lerp_(grad, 0.1)
             rows.square.mul_(0.999).addcmul_(grad, grad, value=0.001)
             spread = rows.square.div(1 - 0.999 ** (step + 1)).sqrt_().add_(1e-8)
-            rows.v.addcdiv_(rows.mean, spread, value=-self.lr / (1 - 0.9 ** (step + 1)))
+            if self.lr is None:
+                spread *= slope.clamp_(min=_PIXEL_STEP / _FASTEST)
+            rate = _PIXEL_STEP if self.lr is None else self.lr
+            rows.v.addcdiv_(rows.mean, spread, value=-rate / (1 - 0.9 ** (step + 1)))
         return won
 
 
@@ -160,7 +164,7 @@ def carlini_wagner(
     y: Any,
     *,
     steps: int = CW2.steps,
-    lr: float = CW2.lr,
+    lr: float | None = None,
     rounds: int = CW2.rounds,
     radius: float | None = None,
 ) -> Tensor:

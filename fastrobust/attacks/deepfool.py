@@ -35,19 +35,20 @@ def _nearest(latest: Pass, y: Tensor, rivals: Tensor, copies: int) -> tuple[Tens
     """
     logits, count = latest.outputs[0][: len(y)], len(y)
     gaps = (logits.gather(1, rivals) - pick(logits, y)[:, None]).abs().T
-    samples, labels = torch.arange(count, device=y.device), y.repeat(copies)[:, None]
+    labels = y.repeat(copies)[:, None]
     distance = torch.full_like(gaps[0], torch.inf)
     normal = torch.zeros_like(latest.images[:count]).flatten(1)
     for first in range(0, len(gaps), copies):
         group = slice(start := min(first, len(gaps) - copies), start + copies)
         ascent = torch.zeros_like(latest.outputs[0]).scatter_(1, labels, -1)
         ascent.scatter_(1, rivals.T[group].reshape(-1, 1), 1)
-        slopes = latest.gradient([ascent, *[None] * (len(latest.outputs) - 1)], again=True)
-        slopes = slopes.reshape(copies, count, -1).nan_to_num(0, 0, 0)
-        reach = (gaps[group] / slopes.abs().sum(2)).nan_to_num(torch.inf, torch.inf)
-        least, which = reach.min(0)
-        normal = torch.where((least < distance)[:, None], slopes[which, samples], normal)
-        distance = distance.minimum(least)
+        slopes = latest.gradient([ascent], again=True).reshape(copies, count, -1)
+        lengths = slopes.abs().sum(2)
+        if not lengths.isfinite().all():
+            lengths = (slopes := slopes.nan_to_num(0, 0, 0)).abs().sum(2)
+        least, which = (gaps[group] / lengths).nan_to_num(torch.inf, torch.inf).min(0)
+        nearer = (least < distance).nonzero()[:, 0]
+        normal[nearer], distance = slopes[which[nearer], nearer], distance.minimum(least)
     return distance, normal
 
 
@@ -122,13 +123,11 @@ class DeepFool(Configured, Procedure):
                 rivals = ranked_rivals(logits, y)[:, :wanted]
             distance, normal = _nearest(latest, labels, rivals[rows], copies)
             length = (distance + _EXTRA).where(distance.isfinite() & ~done[rows], 0)
-            pushed = (
-                offset[rows].addcmul_(normal.sign(), stretch * length[:, None]).clamp_(-eps, eps)
-            )
+            before = offset[rows]
+            pushed = before.addcmul(normal.sign(), stretch * length[:, None]).clamp_(-eps, eps)
             moved[rows] |= length > 0
-            done[rows] |= (pushed == offset[rows]).all(1)  # Each later step would be this one.
-            offset[rows] = pushed
-            z[rows] = (x[rows] + pushed.view(-1, *x.shape[1:])).clamp_(0, 1)
+            done[rows] |= before.sub_(pushed).abs_().amax(1) == 0  # Later steps would be the same.
+            offset[rows], z[rows] = pushed, x[rows].add_(pushed.view(-1, *x.shape[1:])).clamp_(0, 1)
             if done.all():
                 break
         return [z, score, success, moved]

@@ -43,7 +43,7 @@ def ranked_rivals(logits: Tensor, y: Tensor) -> Tensor:
 def rounding_slack(logits: Tensor) -> Tensor:
     """A margin (N,) that other kernels, or the model in float32, would not reverse."""
     dtype = autocast_dtype(logits.device)
-    share = _FLOAT32_SLACK if dtype is None else 2 * torch.finfo(dtype).eps
+    share = _FLOAT32_SLACK if dtype is None else 4 * torch.finfo(dtype).eps
     return share * logits.nan_to_num(0, 0, 0).abs().amax(1)
 
 

@@ -14,9 +14,10 @@ from fastrobust.attacks.goals import Diverge, Misclassify, Separate
 from fastrobust.attacks.job import Job
 from fastrobust.ops import noise, rows
 from fastrobust.threats.base import Noise, direction
-from fastrobust.threats.lp import L1, Lp, lp_start, sparsity
+from fastrobust.threats.lp import FINISH, L1, Lp, lp_start, sparsity
 
 _NUDGE = 1e-3  # How far TRADES moves a typical pixel at the start.
+_CYCLE, _LEAP, _SETTLED = 10, 2.5, 0.3  # Steps; radii in a first step; the last steps' share of it.
 _GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -63,19 +64,22 @@ class Rule(Job, ABC):
     def begin(self, x: Tensor, keys: Tensor, table: Tensor) -> Lanes: ...
 
 
-def _sparse_steps(job: Job, width: int, sizes: list[float]) -> tuple[list[float], list[int]]:
-    """The length of each l1 step, and how many pixels it moves."""
-    steps = range(len(sizes))
+def _sparse_step(job: Job, width: int, step: int) -> tuple[float, int]:
+    """The length of an l1 step, and how many pixels it moves.
+
+    Default lengths come in cycles: a leap finds a new set of pixels, and ever shorter steps settle
+    on it. Steps of one length, or that only shrink, stay in the first set that they meet.
+    """
+    scale, progress = job.scale(step), step / max(job.steps, 1)
+    size, count = job.size(step) * scale, sparsity(width * scale, progress)
     if job.pixels:  # The golden ratio covers the range evenly in any number of steps.
         low, high = job.pixels
-        counts = [min(low + int((t * _GOLDEN + 0.5) % 1 * (high - low + 1)), width) for t in steps]
-    else:
-        counts = [sparsity(width, t / max(job.steps, 1)) for t in steps]
+        count = low + int((step * _GOLDEN + 0.5) % 1 * (high - low + 1))
     if job.step_size is None:
-        least = job.least_size
-        counts = counts if job.pixels else [max(k, int(least / L1.pixel_step)) for k in counts]
-        sizes = list(map(min, sizes, (max(k * L1.pixel_step, least) for k in counts)))
-    return sizes, counts
+        count = count if job.pixels else max(count, int(job.least_size / _SETTLED))
+        fall = 0.1 ** (step % _CYCLE / (_CYCLE - 1)) if progress < FINISH else _SETTLED
+        size = max(min(_LEAP * size, count) * fall, min(job.least_size, size))
+    return size, min(count, width)
 
 
 def _column(job: Job, width: int, steps: int) -> list[float]:
@@ -86,8 +90,8 @@ def _column(job: Job, width: int, steps: int) -> list[float]:
         start = min(start, _NUDGE * width ** (1 / threat.order))
     radii = [threat.eps * job.scale(t) for t in range(steps)]
     sizes, counts = [job.size(t) * job.scale(t) for t in range(steps)], [1] * steps
-    if isinstance(threat, L1):
-        sizes, counts = _sparse_steps(job, width, sizes)
+    for t in range(job.steps) if isinstance(threat, L1) else ():
+        sizes[t], counts[t] = _sparse_step(job, width, t)
     return [threat.code, start, not isinstance(job.goal, Misclassify), *radii, *sizes, *counts]
 
 

@@ -1,7 +1,8 @@
 """Multi steepest descent (Maini et al., 2020): each step is the best of one in every norm."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import KW_ONLY, dataclass, replace
+from numbers import Real
 from typing import Any
 
 import torch
@@ -99,16 +100,14 @@ class MSDAttack(Configured):
         if isinstance(goal, Separate):
             self._refuse(goal)
         base = self._settings()
+        attacks = (ball if isinstance(ball, PGD) else PGD(ball) for ball in self.balls)
         choices = tuple(
-            replace(
-                (ball if isinstance(ball, PGD) else PGD(ball)).job(),
-                threat=threat,
-                steps=base.steps,
-            )
-            for ball, threat in zip(self.balls, self.threats, strict=True)
+            replace(attack.job(), threat=attack.threat, steps=base.steps, widen=1.0)
+            for attack in attacks
         )
         jumps = base.random_start or not isinstance(goal, Misclassify | None)
         settings: dict[str, Any] = vars(base) | {"goal": goal or base.goal, "random_start": jumps}
+        settings["widen"] = 1.0
         return _Steepest(**settings, choices=choices)
 
 
@@ -118,6 +117,11 @@ def configure_msd(
     """As `configure`. Steps that a configured ball gives come before those in `defaults`."""
     if isinstance(threats, Configured):
         return configure(MSDAttack, threats, {}, step_size=step_size, **settings)
+    if isinstance(step_size, Real) and isinstance(threats, Sized) and len(threats) > 1:
+        raise TypeError(
+            f"step_size is {step_size!r}, but it has a different unit in each norm. Give a list "
+            "with one for each threat."
+        )
     attacks = configure_each(PGD, threats, {}, step_size=step_size)
     counted = [ball.steps for ball in threats if isinstance(ball, PGD)]
     defaults = defaults | ({"steps": max(counted)} if counted else {})

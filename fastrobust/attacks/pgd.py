@@ -1,7 +1,7 @@
 """Projected gradient descent (Madry et al., 2018), in one threat or in several at once."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import torch
@@ -24,6 +24,7 @@ T = TypeVar("T")
 Each: TypeAlias = Sequence[T | None] | T | None  # One for each threat, or one for all.
 
 STEPS = 50
+_L1_WIDEN = 3.0
 
 
 @dataclass(frozen=True, repr=False)
@@ -72,8 +73,8 @@ class PGD(Ascent):
 
     Attributes:
         step_size: A step's length in the threat's norm. By default it is 1/4 of the radius for
-            l-infinity, 0.15 for l2 and all of it for l1, and at least ``1.25 * eps / steps``. A
-            default l1 step is cut down to about 0.2 for each pixel that it moves.
+            l-infinity and 0.15 for l2, and at least ``1.25 * eps / steps``. Default l1 steps run
+            in cycles from long to short, in a ball that shrinks from three times the radius.
         loss: ``"ce"`` for cross-entropy, ``"margin"`` for the best other logit less the label's,
             or ``"dlr"`` for that margin over the gap between the first and third logits.
         keep: ``"best"`` returns, for each sample, a point that succeeded if there was one, and
@@ -81,7 +82,7 @@ class PGD(Ascent):
             final point. Among restarts the best is always taken.
         schedule: ``"constant"``, or ``"cosine"`` to shrink the step to zero.
         pixels: The fewest and the most pixels that an l1 step moves; steps cover that range
-            evenly. By default the number falls from 2% of the image to one.
+            evenly. By default the number falls from 1% of the image to one.
     """
 
     schedule: str = "constant"
@@ -100,6 +101,11 @@ class PGD(Ascent):
             low = check_count("The fewest pixels", self.pixels[0])
             high = check_count("The most pixels", self.pixels[1], least=low)
             object.__setattr__(self, "pixels", (low, high))
+
+    def job(self, goal: Goal | None = None) -> Job:
+        job = super().job(goal)
+        default_l1 = type(self.threat) is L1 and self.step_size is None and self.pixels is None
+        return replace(job, widen=_L1_WIDEN) if default_l1 else job
 
 
 def pgd(

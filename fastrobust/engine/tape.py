@@ -71,8 +71,8 @@ class Pass:
         self.outputs = [root.detach() for root in self._roots]
 
     def gradient(self, ascents: Sequence[Tensor | None], again: bool = False) -> Tensor:
-        """From each output's own gradient, or None. With `again`, it can be asked once more."""
-        pairs = zip(self._roots, ascents, strict=True)
+        """From the leading outputs' own gradients. With `again`, it can be asked once more."""
+        pairs = zip(self._roots, ascents, strict=False)
         live = [(root, up) for root, up in pairs if up is not None and root.requires_grad]
         if not live:  # The model has cut its output off from its input.
             return torch.zeros_like(self.images)

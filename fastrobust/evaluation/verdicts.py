@@ -116,7 +116,7 @@ class Pool:
                         clean=self._clean[rows],
                     )
                 self._settle(rows, found, attack)
-                if isinstance(stage, Job) and stage.widen > 1:
+                if isinstance(stage, Job) and stage.widen == _WIDEN:
                     self.misled += int((~self.robust[rows]).sum())
         self.blind &= self.robust
         for threat in attack.threats if isinstance(attack, Configured) else [attack]:

@@ -13,6 +13,7 @@ from fastrobust.ops import rows
 from fastrobust.threats.base import Noise
 
 _PIXEL_ROUNDING = 2.0**-24  # Float32's spacing just below 1.
+FINISH = 0.8  # From this share of an l1 search on, it stops exploring.
 
 
 @dataclass(frozen=True, repr=False)
@@ -83,8 +84,6 @@ class L1(Lp):
     """The images z in [0, 1] with sum |z - x| <= eps."""
 
     order, code, step_share = 1, rows.L1, 1.0
-    # About the most that a default step moves one pixel, so steps shrink as they grow sparser.
-    pixel_step: ClassVar[float] = 0.2
 
 
 def is_fused(threat: Any) -> bool:
@@ -103,9 +102,9 @@ def lp_start(x: Tensor, norm: Tensor, eps: Tensor, noise: Noise) -> Tensor:
     return rows.random_start(x.flatten(1), norm, length, noise.keys).view(-1, *x.shape[1:])
 
 
-def sparsity(width: int, progress: float) -> int:
+def sparsity(width: float, progress: float) -> int:
     """How many pixels an l1 step moves, when a share `progress` of the search is done.
 
     It starts wide, to explore, and ends on one pixel, which a linear model's optimum needs.
     """
-    return round(max(0.02 * width, 1) ** max(1 - (progress / 0.8) ** 2, 0))
+    return round(max(0.01 * width, 1) ** max(1 - (progress / 0.9) ** 8, 0))

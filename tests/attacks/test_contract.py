@@ -16,16 +16,31 @@ from tests.helpers import Function, interior, linear, saturated, small_resnet
 
 THREAT = fr.Linf(0.1)
 ATTACK = fr.PGD(THREAT, steps=2)
+BOTH = [THREAT, fr.L2(1)]
+
+
+def noisy_fgsm(model, x, y):
+    z = (x + 0.01 * torch.rand_like(x)).requires_grad_()
+    nn.functional.cross_entropy(model(z), y).backward()
+    return fr.ops.project(z + 0.05 * z.grad.sign(), x, THREAT)
+
+
 SEARCHES = {
     "pgd": lambda model, x, y, **k: fr.pgd(model, x, y, ATTACK, **k),
     "pair": lambda model, x, y, **k: torch.stack(fr.variation_pair(model, x, ATTACK, **k)),
+    "apgd": lambda model, x, y, **k: fr.apgd(model, x, y, fr.L1(2), steps=3, **k),
+    "multi_pgd": lambda model, x, y, **k: fr.multi_pgd(model, x, y, BOTH, steps=2, **k),
+    "msd": lambda model, x, y, **k: fr.msd(model, x, y, BOTH, steps=2, random_start=True, **k),
+    "deepfool": lambda model, x, y, **k: fr.DeepFool(THREAT, steps=2)(model, x, y, **k),
+    "cw2": lambda model, x, y, **k: fr.CW2(steps=10, lr=0.1, rounds=7)(model, x, y, **k),
+    "foreign": lambda model, x, y, **k: fr.Attack(noisy_fgsm, THREAT)(model, x, y, **k),
     "evaluate": lambda model, x, y, **k: fr.evaluate(model, (x, y), {"a": ATTACK}, **k).examples[
         "a"
     ],
 }
 LABELLED = {
-    "pgd": SEARCHES["pgd"],
-    "evaluate": SEARCHES["evaluate"],
+    **{name: entry for name, entry in SEARCHES.items() if name != "pair"},
+    "train_rex": lambda model, x, y: fr.train_rex(model, (x, y), threats=BOTH, epochs=1),
     "objective": lambda model, x, y: fr.ATVR(THREAT, lam=1)(model, x, y),
     "train": lambda model, x, y: fr.train_atvr(model, (x, y), threat=THREAT, lam=1, epochs=1),
 }
@@ -39,6 +54,7 @@ def over(entries):
 @pytest.fixture
 def case():
     model, x = small_resnet().eval(), saturated(6, 3, 8, 8)
+    model.classifier.bias.data -= 0.9 * model(x).detach().mean(0)  # Brings the boundaries near.
     return model, x, model(x).argmax(1)
 
 
@@ -90,7 +106,7 @@ def test_the_model_is_left_as_found_after_an_error(entry, case):
     assert_unchanged(model, before)
 
 
-@over(SEARCHES)
+@over({name: entry for name, entry in SEARCHES.items() if name not in ("deepfool", "cw2")})
 def test_random_state_follows_pytorchs_habits(entry, case, backend):
     before = torch.get_rng_state()
     seeded = entry(*case, seed=3)
@@ -236,7 +252,8 @@ def test_named_logits_are_found_and_ambiguous_ones_are_asked_for(case, backend):
         ATTACK(pair, x, y)
 
 
-@over(SEARCHES)
+# CW2 works on atanh of the pixels, which magnifies their rounding at 0 and 1.
+@over({name: entry for name, entry in SEARCHES.items() if name != "cw2"})
 def test_normalisation_gives_one_answer_wherever_it_is(entry, case, backend):
     model, x, _ = case
     mean, std = torch.tensor([[0.5, 0.4, 0.3], [0.2, 0.25, 0.3]]).view(2, 3, 1, 1)

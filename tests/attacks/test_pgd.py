@@ -9,16 +9,13 @@ from tests.helpers import (
     Function,
     Tint,
     dual_norm,
+    greedy_l1,
     interior,
     linear,
+    losses,
     saturated,
     small_resnet,
 )
-
-
-def losses(model, z, y):
-    with torch.no_grad():
-        return F.cross_entropy(model(z), y, reduction="none")
 
 
 @pytest.mark.parametrize("threat", BALLS, ids=repr)
@@ -34,11 +31,17 @@ def test_reaches_the_closed_form_on_a_linear_model(threat, loss, backend, device
 def test_l1_reaches_the_greedy_optimum_inside_the_box():
     weight, x = torch.randn(2, 3072), saturated(8, 3072)
     gap = weight[1] - weight[0]
-    slope, order = gap.abs().sort(descending=True)
-    room = torch.where(gap > 0, 1 - x, x)[:, order]
-    want = (slope * (12 - room.cumsum(1) + room).clamp(min=0).minimum(room)).sum(1)
     z = fr.pgd(linear(weight), x, torch.zeros(8, dtype=torch.long), fr.L1(12))
-    torch.testing.assert_close((z - x) @ gap, want, rtol=1e-3, atol=0)
+    torch.testing.assert_close((z - x) @ gap, greedy_l1(gap, x, 12), rtol=1e-3, atol=0)
+
+
+def test_a_users_threat_moves_pixels_that_lie_on_the_edge_of_the_box():
+    class Cube(fr.Linf):
+        pass
+
+    weight, x = torch.randn(2, 16), torch.rand(3, 16).round()
+    z = fr.pgd(linear(weight), x, [0, 0, 0], Cube(0.1), random_start=False, keep="last")
+    torch.testing.assert_close(z, (x + 0.1 * (weight[1] - weight[0]).sign()).clamp(0, 1))
 
 
 @pytest.mark.parametrize(("threat", "size"), [(fr.Linf(0.1), 0.025), (fr.L2(1), 0.15)], ids=repr)

@@ -31,14 +31,18 @@ def bf16():
 
 
 @pytest.mark.parametrize("preactivation", [False, True])
+@pytest.mark.parametrize("rules", [False, True])
 def test_a_replay_equals_ordinary_launches_on_new_data_and_weights(
-    preactivation, fast, replays, monkeypatch
+    rules, preactivation, fast, replays, monkeypatch
 ):
     model = small_resnet(preactivation).cuda()
     classifier, kept = fr.Classifier(model), []
     for seed, count in enumerate([16, 16, 13, 16]):
         (x, y), radius = batch(count), 1 + seed
         objective = fr.AT(fr.L1(radius)) + fr.Variation(fr.L2(radius), layer="layer1")
+        if rules:
+            balls = [fr.L1(radius), fr.Linf(radius / 50)]
+            objective += fr.MSD(balls) + fr.RAMP(balls)
         jobs = [job for _, term in objective.terms for job in term.searches]
         with bf16():
             got = search(classifier, x, jobs, seed, y)

@@ -101,15 +101,30 @@ def recorded(monkeypatch):
     return made
 
 
+def plain_jobs(size):
+    variation = fr.Variation(fr.L2(size), layer="layer1", steps=3)
+    return [fr.PGD(fr.L1(size), steps=2).job(), *variation.searches]
+
+
+def ruled_jobs(size):
+    balls = [fr.L1(size), fr.L2(size), fr.Linf(size / 50)]
+    attacks = [
+        fr.MSDAttack(balls, steps=3),
+        *(fr.APGD(ball, steps=4, loss="dlr") for ball in balls),
+    ]
+    return [*(attack.job() for attack in attacks), *fr.TRADES(balls[1], steps=2).searches]
+
+
+# One graph is the search, one scores the clean images, and one gives TRADES their logits.
+@pytest.mark.parametrize(("make_jobs", "count"), [(plain_jobs, 2), (ruled_jobs, 3)])
 def test_a_recorded_search_never_reads_a_value_and_follows_data_radii_and_weights(
-    recorded, fast, monkeypatch
+    make_jobs, count, recorded, fast, monkeypatch
 ):
     model, kept = small_resnet(), []
     classifier = fr.Classifier(model, mean=0.5, std=0.25, data="pixels")
-    for seed, count in enumerate([8, 8, 5, 8, 8]):
-        x, y = saturated(count, 3, 8, 8), torch.randint(10, (count,))
-        attack = fr.PGD(fr.L1(1 + seed), steps=2)
-        jobs = [attack.job(), *fr.Variation(fr.L2(1 + seed), layer="layer1", steps=3).searches]
+    for seed, size in enumerate([8, 8, 5, 8, 8]):
+        x, y = saturated(size, 3, 8, 8), torch.randint(10, (size,))
+        jobs = make_jobs(1 + seed)
         got = driver.search(classifier, x, jobs, seed, y)
         with monkeypatch.context() as patch:
             patch.setattr(
@@ -120,6 +135,6 @@ def test_a_recorded_search_never_reads_a_value_and_follows_data_radii_and_weight
         model.bn1.running_mean.normal_(0, 0.2)
         if seed == 3:  # New addresses must not be served by the old graph.
             model.conv1.weight.data = -model.conv1.weight.data
-    assert [graph.replays for graph in recorded] == [3, 3]  # The search, and the clean images.
+    assert [graph.replays for graph in recorded] == [3] * count
     for got, want in kept:
         torch.testing.assert_close(got, want, rtol=0, atol=0)

@@ -6,28 +6,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import fastrobust as fr
-from fastrobust.objectives import base
 from tests.helpers import interior, linear, saturated, small_resnet
 
 THREAT = fr.L2(0.5)
-
-
-@pytest.fixture
-def batch(device):
-    return saturated(8, 3, 8, 8).to(device), torch.arange(8).to(device)
-
-
-@pytest.fixture
-def searches(monkeypatch):
-    """The jobs and results of each search that an objective makes."""
-    seen, search = [], base.search
-
-    def spy(classifier, x, jobs, *args, **kwargs):
-        seen.append((jobs, search(classifier, x, jobs, *args, **kwargs)))
-        return seen[-1][1]
-
-    monkeypatch.setattr(base, "search", spy)
-    return seen
 
 
 @pytest.mark.parametrize("threat", [fr.Linf(0.03), THREAT, fr.L1(4)], ids=repr)
