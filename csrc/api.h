@@ -55,6 +55,8 @@ struct Kernels {
   void (*topk)(const float* scores, const std::int32_t* k, float* out, Index rows, Index width,
                int threads);
   void (*pair)(const float* h, float* distance, float* grad, Index rows, Index width, int threads);
+  void (*plane)(const float* z, const float* normal, const float* gap, std::int32_t norm, float* move,
+                float* length, Index rows, Index normals, Index width, int threads);
   Index (*packed_size)(Geometry);
   void (*pack)(Geometry, const float* weight, const float* scale, float* packed, int threads);
   void (*conv)(Conv, int threads);

@@ -7,6 +7,7 @@ namespace {
 
 #include "noise.h"
 #include "rows.h"
+#include "plane.h"
 
 #include "gemm.h"
 #include "pointwise.h"
@@ -20,4 +21,4 @@ namespace {
 
 }  // namespace
 
-const Kernels kernels = {kName, start, step, topk, pair, packed_size, pack, conv, pointwise};
+const Kernels kernels = {kName, start, step, topk, pair, plane, packed_size, pack, conv, pointwise};

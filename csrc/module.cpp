@@ -72,6 +72,10 @@ PYBIND11_MODULE(_fastrobust_C, m) {
              isa.pair(h, distance, grad, rows, width, threads);
            },
            unlocked)
+      .def("plane",
+           [](K isa, A z, A normal, A gap, int norm, A move, A length, Index rows, Index normals, Index width,
+              int threads) { isa.plane(z, normal, gap, norm, move, length, rows, normals, width, threads); },
+           unlocked)
       .def("packed_size", [](K isa, Geometry g) { return isa.packed_size(g); })
       .def("pack",
            [](K isa, Geometry g, A weight, A scale, A packed, int threads) {

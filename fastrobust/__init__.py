@@ -2,6 +2,7 @@
 
 from fastrobust import models, ops, presets
 from fastrobust.attacks.apgd import APGD, apgd
+from fastrobust.attacks.autoattack import AutoAttack
 from fastrobust.attacks.carlini_wagner import CW2, carlini_wagner
 from fastrobust.attacks.deepfool import DeepFool, deepfool
 from fastrobust.attacks.foreign import Attack
@@ -11,7 +12,9 @@ from fastrobust.attacks.variation import variation_pair
 from fastrobust.engine.classifier import Classifier
 from fastrobust.engine.explain import explain
 from fastrobust.engine.taps import input_of
+from fastrobust.evaluation.combine import combine, compare
 from fastrobust.evaluation.evaluate import evaluate
+from fastrobust.evaluation.quantize import quantize
 from fastrobust.evaluation.report import Report
 from fastrobust.objectives.base import Objective
 from fastrobust.objectives.domains import Avg, Max, REx
@@ -40,6 +43,7 @@ __all__ = [
     "TRADES",
     "TRADESVR",
     "Attack",
+    "AutoAttack",
     "Avg",
     "Callback",
     "Classifier",
@@ -59,6 +63,8 @@ __all__ = [
     "Warmup",
     "apgd",
     "carlini_wagner",
+    "combine",
+    "compare",
     "deepfool",
     "evaluate",
     "explain",
@@ -69,6 +75,7 @@ __all__ = [
     "ops",
     "pgd",
     "presets",
+    "quantize",
     "train",
     "train_atvr",
     "train_rex",

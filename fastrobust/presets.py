@@ -51,9 +51,19 @@ class _BoxFirst(L2):
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class PaperPGD(PGD):
-    """PGD with the l1 and l2 steps of the REx authors' code, which are weaker than `PGD`'s."""
+    """PGD with the l1 and l2 steps of the REx authors' code, which are weaker than `PGD`'s.
+
+    Attributes:
+        msd_step: The length of MSD's step in this l1 ball, which moves 5 to 20 pixels.
+    """
 
     keep: str = "last"
+    msd_step: float | None = None
+
+    def job_in_msd(self) -> Job:
+        sparse = self.msd_step is not None
+        size, pixels = (self.msd_step, (5, 20)) if sparse else (self.step_size, self.pixels)
+        return PGD(self.threat, step_size=size, schedule=self.schedule, pixels=pixels).job()
 
     def job(self, goal: Goal | None = None) -> Job:
         job, kind = super().job(goal), {L1: _OnePixel, L2: _BoxFirst}.get(type(self.threat))  # type: ignore[arg-type]
@@ -95,12 +105,11 @@ class Tunings:
 def _pgds(
     radii: tuple[float, float, float], sizes: tuple[float, float, float], steps: int, sparse: float
 ) -> dict[str, Any]:
-    """P1, P2, P-infinity, and MSD with l1 steps of length `sparse` over 5 to 20 pixels."""
+    """P1, P2, P-infinity, and MSD with l1 steps of length `sparse`."""
     balls = zip((L1, L2, Linf), radii, sizes, strict=True)
     p1, p2, pinf = (PaperPGD(ball(eps), steps=steps, step_size=size) for ball, eps, size in balls)
-    dense = [PGD(p.threat, steps=steps, step_size=p.step_size) for p in (p2, pinf)]
-    spread = PGD(p1.threat, steps=steps, step_size=sparse, pixels=(5, 20))
-    return {"p1": p1, "p2": p2, "pinf": pinf, "msd": MSDAttack([spread, *dense])}
+    p1 = replace(p1, msd_step=sparse)
+    return {"p1": p1, "p2": p2, "pinf": pinf, "msd": MSDAttack([p1, p2, pinf])}
 
 
 def _deepfool(eps: float, steps: int) -> DeepFool:

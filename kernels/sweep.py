@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 LINF = tl.constexpr(0)
+L1 = tl.constexpr(1)
 L2 = tl.constexpr(2)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fastrobust.attacks.adaptive import Adaptive
-from fastrobust.attacks.configured import Adversary, configure
+from fastrobust.attacks.configured import Adversary, configure, of_kind
 from fastrobust.attacks.goals import Goal
 from fastrobust.attacks.job import Job
 from fastrobust.attacks.pgd import Ascent
@@ -59,7 +59,7 @@ def apgd(
     """Attack a batch as `pgd` does, with `APGD`: by default 100 steps of cross-entropy."""
     attack = configure(
         APGD,
-        threat,
+        of_kind(APGD, threat),
         {},
         steps=steps,
         step_size=step_size,

@@ -65,31 +65,37 @@ class _Run:
 
     def observe(self, step: int, values: Tensor) -> Tensor | None:
         """Score the latest pass. If it held several candidates, keep the best and give its rows."""
-        job, count, chosen = self.job, len(self.y), None
+        job, copies = self.job, self.lanes.candidates
         if not (job.watches or job.counts(step)):
             return None
-        if (copies := self.lanes.candidates) > 1:
-            labels = (torch.cat([t] * copies) for t in (self.y, self.target))
-            score, success = job.goal.measure(values, *labels)
-            chosen = score.view(copies, count).argmax(0) * count
-            chosen += torch.arange(count, device=chosen.device)
-            score, success = score[chosen], success[chosen]
-            self.lanes.keep(chosen)
-        else:
-            score, success = job.goal.measure(values, self.y, self.target)
-        if (penalty := self.lanes.penalty()) is not None:
-            score = score - self._by_sample(penalty).sum(1)
-        self.score = score
+        labels = (_join([t] * copies) for t in (self.y, self.target))
+        score, success = self.lanes.rate(*job.goal.measure(values, *labels))
+        if copies == 1:
+            self.score = score
+            if job.counts(step):
+                self._record(self._here(score, success))
+            return None
+        samples, points = torch.arange(len(self.y), device=score.device), self.lanes.parameter
+        table, wins = score.view(copies, -1), success.view(copies, -1)
+        chosen = shown = table.argmax(0) * len(samples) + samples
+        self.lanes.keep(chosen)
+        if job.keep == "best":  # A candidate that succeeds counts, even if it is not followed.
+            shown = table.where(wins | ~wins.any(0), -torch.inf).argmax(0) * len(samples) + samples
         if job.counts(step):
-            here = self._here(score, success)
-            self.found = self.found.better(here) if self.found else here
+            point = points.index_select(0, shown)
+            self._record(Found.of(point, score[shown], success[shown], self.moved))
         return chosen
+
+    def _record(self, here: Found) -> None:
+        self.found = self.found.better(here) if self.found else here
 
     def finish(self) -> None:
         assert self.found
         unseen = self.job.iterates == self.job.steps
         found = self._here(self.found.score, self.found.success) if unseen else self.found
-        self.found = found._replace(moved=self.moved)
+        parameter = self.lanes.allowed(found.parameter)
+        image = parameter if found.image is found.parameter else found.image
+        self.found = Found(parameter, image, found.score, found.success, self.moved)
 
 
 def _begin(jobs: Sequence[Job], samples: Samples, numbers: Sequence[Tensor]) -> list[_Run]:

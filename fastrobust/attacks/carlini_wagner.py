@@ -20,7 +20,7 @@ from fastrobust.threats import L2, Threat
 _INSIDE = 0.999999  # Keeps atanh finite at 0 and 1.
 _PROGRESS = 0.999999
 _FIRST_WEIGHT = 1e-3
-_PIXEL_STEP, _FASTEST = 0.01, 0.25
+_PIXEL_TRAVEL, _LEAP = 0.1, 2.5  # Over the root of the steps: the longest default step in z and v.
 _MARGIN = Misclassify("margin")
 
 
@@ -31,6 +31,8 @@ class _Rows(NamedTuple):
     x: Tensor
     y: Tensor
     weight: Tensor
+    slack: Tensor
+    pace: Tensor
     v: Tensor
     mean: Tensor
     square: Tensor
@@ -44,7 +46,6 @@ class _Best:
 
     image: Tensor
     distance: Tensor
-    moved: Tensor
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -53,8 +54,8 @@ class CW2(Configured, Procedure):
 
     Attributes:
         steps: In each round. A sample leaves a round early once its loss has stopped falling.
-        lr: Adam's rate, in the space of v = atanh(2z - 1). By default each pixel has the rate
-            that moves it by 0.01, but at most 0.25, so that pixels at 0 or 1 can move too.
+        lr: Adam's rate, in the space of v = atanh(2z - 1). By default each sample's steps are a
+            share of its distance from the boundary, and pixels at 0 or 1 move faster.
         rounds: Of the search for c, which starts at 0.001. It grows tenfold after each round
             that fails, and is bisected once one has succeeded.
         radius: If given, an image further than this from the clean one is no success.
@@ -66,7 +67,7 @@ class CW2(Configured, Procedure):
     radius: float | None = None
 
     def __post_init__(self) -> None:
-        check_count("steps", self.steps)
+        check_count("steps", self.steps, least=2)
         check_count("rounds", self.rounds)
         for name in ("lr", "radius"):
             if getattr(self, name) is not None:
@@ -86,7 +87,7 @@ class CW2(Configured, Procedure):
         self._refuse(goal)
         return self
 
-    def run(self, network: Network, x: Tensor, y: Tensor, seed: int) -> Found:
+    def run(self, network: Network, x: Tensor, y: Tensor, keys: Tensor) -> Found:
         loop = partial(self._bisect, network.facts.independent)
         return Found.of(*network.run(loop, None, 1, [x, y], []))
 
@@ -95,10 +96,12 @@ class CW2(Configured, Procedure):
     ) -> list[Tensor]:
         images, y = samples
         x = images.flatten(1)
-        wrong = _MARGIN.measure(Pass(forward, images).outputs[0], y, y)[1]
-        best = _Best(
-            x.clone(), x.new_full(y.shape, torch.inf).masked_fill_(wrong, 0), wrong.clone()
-        )
+        clean = Pass(forward, images)
+        logits = clean.outputs[0]
+        (margin, wrong), slack = _MARGIN.measure(logits, y, y), rounding_slack(logits, y)
+        slope = clean.gradient([_MARGIN.ascent(logits, y, y)]).flatten(1).nan_to_num(0, 0, 0)
+        guess = ((slack - margin) / slope.double().norm(dim=1)).nan_to_num(torch.inf).float()
+        best = _Best(x.clone(), x.new_full(y.shape, torch.inf).masked_fill_(wrong, 0))
         weight, start = x.new_full(y.shape, _FIRST_WEIGHT), ((2 * x - 1) * _INSIDE).atanh()
         low, high = torch.zeros_like(weight), torch.full_like(weight, torch.inf)
         place, unchecked = torch.arange(len(x), device=x.device), high
@@ -108,17 +111,23 @@ class CW2(Configured, Procedure):
 
         for _round in range(self.rounds):
             moments = torch.zeros_like(x), torch.zeros_like(x)
-            rows = _Rows(place, x, y, weight, start.clone(), *moments, unchecked, ~wrong)
+            distance = best.distance.sqrt().where(best.distance.isfinite(), guess)
+            pace = (distance / x.shape[1] ** 0.5).clamp(1e-6, _PIXEL_TRAVEL)[:, None]
+            rows = _Rows(
+                place, x, y, weight, slack, pace, start.clone(), *moments, unchecked, ~wrong
+            )
             won = self._descend(flat, rows, best, independent)
+            guess *= 1.5
             low, high = low.where(won, weight), weight.where(won, high)
             weight = torch.where(high.isfinite(), (low + high) / 2, 10 * weight)
         success = best.distance <= (torch.finfo().max if self.radius is None else self.radius**2)
         found = best.image.where(success[:, None], x).view(images.shape)
-        return [found, -best.distance, success, best.moved]
+        return [found, -best.distance, success, slope.abs().amax(1) > 0]
 
     def _descend(self, forward: Forward, rows: _Rows, best: _Best, independent: bool) -> Tensor:
         """One round of Adam. Return which samples were misclassified in it."""
-        won, interval = torch.zeros_like(best.moved), max(self.steps // 10, 1)
+        won, interval = torch.zeros_like(rows.going), max(self.steps // 10, 1)
+        patience = 2 * self.steps**0.5 if self.lr is None else 0  # For a pixel to leave 0 or 1.
         for step in range(self.steps):
             if step % interval == 1 % interval or not step:
                 if not (count := int(rows.going.sum())):
@@ -130,7 +139,7 @@ class CW2(Configured, Procedure):
             latest, offset = Pass(forward, z), z - rows.x
             logits, distance = latest.outputs[0], offset.square().sum(1)
             margin, wrong = _MARGIN.measure(logits, rows.y, rows.y)
-            lead = rounding_slack(logits) - margin
+            lead = rows.slack - margin
             wrong &= ~(lead > 0) & rows.going
             won[rows.place] |= wrong
             nearer = (wrong & (distance < best.distance[rows.place])).nonzero()[:, 0]
@@ -140,20 +149,18 @@ class CW2(Configured, Procedure):
                 break
             if not step % interval:
                 loss = distance + rows.weight * lead.clamp(min=0)
-                going = rows.going & (loss < _PROGRESS * rows.checked)
+                going = rows.going & ((loss < _PROGRESS * rows.checked) | (step < patience))
                 rows = rows._replace(checked=loss, going=going)
             ascent = _MARGIN.ascent(logits, rows.y, rows.y) * (rows.weight * (lead > 0))[:, None]
             pull = latest.gradient([ascent]).nan_to_num(0, 0, 0)
-            if not step:
-                best.moved[rows.place] |= pull.abs().amax(1) > 0
             slope = (2 - 2 * z).mul_(z)  # dz/dv
             grad = offset.mul_(2).sub_(pull).mul_(slope)
             rows.mean.lerp_(grad, 0.1)
             rows.square.mul_(0.999).addcmul_(grad, grad, value=0.001)
             spread = rows.square.div(1 - 0.999 ** (step + 1)).sqrt_().add_(1e-8)
             if self.lr is None:
-                spread *= slope.clamp_(min=_PIXEL_STEP / _FASTEST)
-            rate = _PIXEL_STEP if self.lr is None else self.lr
+                spread *= slope.div_(rows.pace).clamp_(min=1 / _LEAP)
+            rate = self.steps**-0.5 if self.lr is None else self.lr
             rows.v.addcdiv_(rows.mean, spread, value=-rate / (1 - 0.9 ** (step + 1)))
         return won
 

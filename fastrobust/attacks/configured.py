@@ -99,6 +99,13 @@ def run_attacks(
     return [batch.restore(found.image[:, 0]) for found in results]
 
 
+def of_kind(kind: type[Configured], threat: Any) -> Any:
+    """Refuse a configured attack of another kind, which would run under this one's name."""
+    if isinstance(threat, Configured) and not isinstance(threat, kind):
+        raise TypeError(f"Expected {kind.__name__} or its threats, but got {threat!r}.")
+    return threat
+
+
 def configure(
     kind: Callable[..., Configured], threat: Any, defaults: dict[str, Any], **settings: Any
 ) -> Configured:

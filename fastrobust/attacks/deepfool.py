@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastrobust.attacks.configured import Configured, configure
+from fastrobust.attacks.configured import Configured, configure, of_kind
 from fastrobust.attacks.goals import (
     Goal,
     Misclassify,
     misclassified,
-    pick,
     ranked_rivals,
     rounding_slack,
 )
 from fastrobust.attacks.job import Found, Procedure
+from fastrobust.attacks.linear import boundaries, copies_for
 from fastrobust.checks import check_amount, check_count
 from fastrobust.engine.network import Network
 from fastrobust.engine.rewrite import Forward
@@ -25,28 +25,17 @@ from fastrobust.engine.tape import Pass
 from fastrobust.threats import Linf, Threat
 
 _EXTRA = 1e-4  # Added to each step, so that a point on the boundary still moves.
-_CPU_ROWS = 96  # A CPU gains nothing from more rows than this in a backward pass.
 
 
-def _nearest(latest: Pass, y: Tensor, rivals: Tensor, copies: int) -> tuple[Tensor, Tensor]:
-    """The distance to the nearest rival's linearised boundary, and that margin's gradient.
-
-    The pass holds `copies` of each image, so one backward pass serves that many rivals.
-    """
-    logits, count = latest.outputs[0][: len(y)], len(y)
-    gaps = (logits.gather(1, rivals) - pick(logits, y)[:, None]).abs().T
-    labels = y.repeat(copies)[:, None]
-    distance = torch.full_like(gaps[0], torch.inf)
-    normal = torch.zeros_like(latest.images[:count]).flatten(1)
-    for first in range(0, len(gaps), copies):
-        group = slice(start := min(first, len(gaps) - copies), start + copies)
-        ascent = torch.zeros_like(latest.outputs[0]).scatter_(1, labels, -1)
-        ascent.scatter_(1, rivals.T[group].reshape(-1, 1), 1)
-        slopes = latest.gradient([ascent], again=True).reshape(copies, count, -1)
+def _nearest(latest: Pass, y: Tensor, rivals: Tensor) -> tuple[Tensor, Tensor]:
+    """The distance to the nearest rival's linearised boundary, and that margin's gradient."""
+    normal = torch.zeros_like(latest.images[: len(y)]).flatten(1)
+    distance = torch.full_like(normal[:, 0], torch.inf)
+    for _, leads, slopes in boundaries(latest, y, rivals):
         lengths = slopes.abs().sum(2)
         if not lengths.isfinite().all():
-            lengths = (slopes := slopes.nan_to_num(0, 0, 0)).abs().sum(2)
-        least, which = (gaps[group] / lengths).nan_to_num(torch.inf, torch.inf).min(0)
+            lengths = slopes.nan_to_num_(0, 0, 0).abs().sum(2)
+        least, which = (leads.abs() / lengths).nan_to_num(torch.inf, torch.inf).min(0)
         nearer = (least < distance).nonzero()[:, 0]
         normal[nearer], distance = slopes[which[nearer], nearer], distance.minimum(least)
     return distance, normal
@@ -89,39 +78,31 @@ class DeepFool(Configured, Procedure):
         self._refuse(goal)
         return self
 
-    def run(self, network: Network, x: Tensor, y: Tensor, seed: int) -> Found:
-        rows = min(network.capacity(x), _CPU_ROWS) if x.is_cpu else network.capacity(x)
-        loop = partial(self._walk, network.facts.independent, rows, network.facts.output[0])
-        return Found.of(*network.run(loop, None, 1, [x, y], []))
+    def run(self, network: Network, x: Tensor, y: Tensor, keys: Tensor) -> Found:
+        return Found.of(*network.run(partial(self._walk, network), None, 1, [x, y], []))
 
     def _walk(
-        self,
-        independent: bool,
-        capacity: int,
-        classes: int,
-        forward: Forward,
-        samples: Sequence[Tensor],
-        shared: Sequence[Tensor],
+        self, network: Network, forward: Forward, samples: Sequence[Tensor], _: Sequence[Tensor]
     ) -> list[Tensor]:
-        x, y = samples
+        (x, y), independent, (classes,) = samples, network.facts.independent, network.facts.output
         eps, stretch = self.threat.eps, 1 + self.overshoot
         wanted = min(self.rivals or classes, classes - 1)
         z, offset, score = x.clone(), torch.zeros_like(x).flatten(1), x.new_zeros(len(x))
         success, moved, done = torch.zeros(3, len(x), dtype=torch.bool, device=x.device)
         for step in range(self.steps + 1):
             rows = (~done if independent else torch.ones_like(done)).nonzero()[:, 0]
-            groups = -(-wanted // max(capacity // len(rows), 1))
-            copies = -(-wanted // groups) if independent and step < self.steps else 1
-            latest = Pass(forward, torch.cat([z[rows]] * copies))
+            points = z[rows]
+            copies = copies_for(network, points, wanted) if step < self.steps else 1
+            latest = Pass(forward, torch.cat([points] * copies))
             logits, labels = latest.outputs[0][: len(rows)], y[rows]
             score[rows], success[rows] = Misclassify("margin").measure(logits, labels, labels)
-            unsure = (score[rows] <= rounding_slack(logits)) & bool(step)
+            if not step:
+                rivals, slack = ranked_rivals(logits, y)[:, :wanted], rounding_slack(logits, y)
+            unsure = (score[rows] <= slack[rows]) & bool(step)
             done[rows] |= misclassified(logits, labels) & ~unsure
             if step == self.steps or done.all():
                 break
-            if not step:
-                rivals = ranked_rivals(logits, y)[:, :wanted]
-            distance, normal = _nearest(latest, labels, rivals[rows], copies)
+            distance, normal = _nearest(latest, labels, rivals[rows])
             length = (distance + _EXTRA).where(distance.isfinite() & ~done[rows], 0)
             before = offset[rows]
             pushed = before.addcmul(normal.sign(), stretch * length[:, None]).clamp_(-eps, eps)
@@ -148,5 +129,7 @@ def deepfool(
     An image that is already misclassified comes back unchanged, and one that withstands the
     attack comes back as the last point tried.
     """
-    attack = configure(DeepFool, threat, {}, steps=steps, overshoot=overshoot, rivals=rivals)
+    attack = configure(
+        DeepFool, of_kind(DeepFool, threat), {}, steps=steps, overshoot=overshoot, rivals=rivals
+    )
     return attack(model, x, y, seed=0)

@@ -14,6 +14,7 @@ from fastrobust.attacks.job import Found, Job, Procedure, Search, inner_layers
 from fastrobust.engine.classifier import Classifier
 from fastrobust.engine.network import Network, searching
 from fastrobust.engine.rewrite import Forward
+from fastrobust.engine.tape import predict
 from fastrobust.ops.noise import row_keys
 from fastrobust.threats.lp import is_fused
 
@@ -28,7 +29,7 @@ def _clean_jobs(jobs: dict[int, Job]) -> dict[int, Job]:
 
 
 def _logits(forward: Forward, samples: Sequence[Tensor], shared: Sequence[Tensor]) -> list[Tensor]:
-    return [forward(samples[0])[0].detach().float()]
+    return [predict(forward, samples[0])]
 
 
 def _attempt(
@@ -64,14 +65,12 @@ def search(
     target: Tensor | None = None,
     positions: Tensor | None = None,
     train_mode: bool = False,
-    clean: Tensor | None = None,
 ) -> list[Found]:
     """Run searches on checked pixels. Each starts from the noise that it would alone.
 
     Args:
         seed: One for each search, or the first of consecutive ones.
         positions: Each sample's place in its data set, which keys its noise. On the CPU.
-        clean: The logits of `x`, if they are known.
     """
     seeds = range(seed, seed + len(searches)) if isinstance(seed, int) else seed
     y = x.new_zeros(len(x), dtype=torch.long) if y is None else y
@@ -85,13 +84,14 @@ def search(
             {n: job for n, job in zip(jobs, due, strict=True) if job}
             for due in itertools.zip_longest(*runs)
         ]
-        if clean is None and any(job.goal.needs_clean for due in rounds for job in due.values()):
+        clean = y
+        if any(job.goal.needs_clean for due in rounds for job in due.values()):
             (clean,) = network.run(_logits, "logits", 1, [x], [])
-        batch = x, y, y if target is None else target, y if clean is None else clean
+        batch = x, y, y if target is None else target, clean
         for restart, due in enumerate(filter(None, [*rounds, _clean_jobs(jobs)])):
             for n, found in _attempt(network, due, batch, seeds, positions, restart).items():
                 best[n] = best[n].better(found) if n in best else found
         for n, procedure in enumerate(searches):
             if isinstance(procedure, Procedure):
-                best[n] = procedure.run(network, x, y, seeds[n])
+                best[n] = procedure.run(network, x, y, row_keys(seeds[n], positions, 0, 0))
     return [best[n] for n in range(len(searches))]

@@ -12,6 +12,7 @@ from fastrobust.attacks.job import Found, Procedure
 from fastrobust.engine import state
 from fastrobust.engine.accelerated import as_module
 from fastrobust.engine.network import Network
+from fastrobust.engine.tape import Pass
 from fastrobust.threats.base import Threat
 from fastrobust.threats.lp import check_ball
 
@@ -44,8 +45,8 @@ class Attack(Configured, Procedure):
         self._refuse(goal)
         return self
 
-    def run(self, network: Network, x: Tensor, y: Tensor, seed: int) -> Found:
-        with as_module(network, x) as model, state.seeded(seed, x.device):
+    def run(self, network: Network, x: Tensor, y: Tensor, keys: Tensor) -> Found:
+        with as_module(network, x) as model, state.seeded(int(keys[0, 0]) % 2**32, x.device):
             z = self.fn(model, x.clone(), y.clone())
             if not isinstance(z, Tensor) or z.shape != x.shape:
                 seen = tuple(z.shape) if isinstance(z, Tensor) else type(z).__name__
@@ -58,4 +59,6 @@ class Attack(Configured, Procedure):
                     "fastrobust.ops.project."
                 )
             score, success = Misclassify().measure(model(z).detach(), y, y)
-        return Found.of(z, score, success, torch.ones_like(success))
+        clean = Pass(network.folded(x), x)
+        slope = clean.gradient([Misclassify().ascent(clean.outputs[0], y, y)]).nan_to_num(0, 0, 0)
+        return Found.of(z, score, success, slope.flatten(1).abs().amax(1) > 0)

@@ -18,7 +18,8 @@ from fastrobust.ops import rows
 
 # Logits that span less than this leave softmax unable to tell the rivals apart.
 _FLAT_SPREAD, _SHARP_SPREAD = 0.05, 10.0
-_FLOAT32_SLACK = 1e-4  # Ten times the fast path's usual error, as a share of the largest logit.
+_FLOAT32_SLACK = 1e-4  # Ten times the fast path's usual error.
+GIVEN = -1
 
 
 def misclassified(logits: Tensor, y: Tensor) -> Tensor:
@@ -40,11 +41,15 @@ def ranked_rivals(logits: Tensor, y: Tensor) -> Tensor:
     return order.argsort(dim=1, descending=True, stable=True)[:, :-1]
 
 
-def rounding_slack(logits: Tensor) -> Tensor:
-    """A margin (N,) that other kernels, or the model in float32, would not reverse."""
+def rounding_slack(logits: Tensor, y: Tensor) -> Tensor:
+    """A margin (N,) that other kernels, or the model in float32, would not reverse.
+
+    It is a share of the label's or the best rival's logit. Others may be huge, to mask a class.
+    """
     dtype = autocast_dtype(logits.device)
     share = _FLOAT32_SLACK if dtype is None else 4 * torch.finfo(dtype).eps
-    return share * logits.nan_to_num(0, 0, 0).abs().amax(1)
+    pair = torch.stack([pick(logits, y), without_class(logits, y).amax(1)])
+    return share * pair.nan_to_num(0, 0, 0).abs().amax(0)
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,8 @@ class Misclassify:
     Attributes:
         loss: ``"ce"``, ``"margin"``, or ``"dlr"``: the margin over the spread of the top logits.
         rival: Head for the wrong class of this rank on the clean image, and count any wrong class
-            as a success. The margin is then that class's logit less the label's.
+            as a success. The margin is then that class's logit less the label's. `GIVEN` takes
+            the search's targets as the rivals.
     """
 
     loss: str = "ce"
@@ -68,10 +74,10 @@ class Misclassify:
 
     @property
     def needs_clean(self) -> bool:
-        return self.rival is not None
+        return self.rival not in (None, GIVEN)
 
     def aim(self, y: Tensor, target: Tensor, clean: Tensor) -> Tensor:
-        return target if self.rival is None else ranked_rivals(clean, y)[:, self.rival]
+        return ranked_rivals(clean, y)[:, self.rival] if self.needs_clean else target
 
     @property
     def _towards(self) -> bool:

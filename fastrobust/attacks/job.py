@@ -54,12 +54,13 @@ class Job:
         return self.lanes * self.iterates * self.runs
 
     def attempts(self, classes: int) -> list["Job"]:
-        """The job of each run."""
-        if not self.rivals:
-            return [self] * self.restarts
-        assert isinstance(self.goal, Misclassify)
-        goals = [replace(self.goal, rival=rank) for rank in range(min(self.rivals, classes - 1))]
-        return [replace(self, goal=goal) for goal in goals] * self.restarts
+        """The job of each run. Restarts begin at random, or they would repeat the first."""
+        first = [self]
+        if self.rivals:
+            assert isinstance(self.goal, Misclassify)
+            ranks = range(min(self.rivals, classes - 1))
+            first = [replace(self, goal=replace(self.goal, rival=rank)) for rank in ranks]
+        return first + [replace(job, random_start=True) for job in first] * (self.restarts - 1)
 
     @property
     def wide_steps(self) -> int:
@@ -142,7 +143,7 @@ class Found(NamedTuple):
 
 
 class Procedure(ABC):
-    """A search that has a loop of its own, because it drops samples as they finish."""
+    """A search that has a loop of its own, because it waits for the device or is foreign."""
 
     @property
     @abstractmethod
@@ -150,7 +151,8 @@ class Procedure(ABC):
         """About how many network passes it takes for each sample."""
 
     @abstractmethod
-    def run(self, network: Network, x: Tensor, y: Tensor, seed: int) -> Found: ...
+    def run(self, network: Network, x: Tensor, y: Tensor, keys: Tensor) -> Found:
+        """`keys` are each sample's for the noise, on the CPU."""
 
 
 Search = Job | Procedure

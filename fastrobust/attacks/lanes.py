@@ -39,8 +39,13 @@ class Lanes(ABC):
     def keep(self, rows: Tensor) -> None:
         self.parameter, self.candidates = self.parameter.index_select(0, rows), 1
 
-    def penalty(self) -> Tensor | None:
-        return None
+    def rate(self, score: Tensor, success: Tensor) -> tuple[Tensor, Tensor]:
+        """What the goal's value at the present point is worth as a result."""
+        return score, success
+
+    def allowed(self, parameter: Tensor) -> Tensor:
+        """A result's parameter within the threat, for lanes whose points may lie outside it."""
+        return parameter
 
     @abstractmethod
     def move(self, step: int, grad: Tensor, score: Tensor | None) -> Tensor:
@@ -146,8 +151,10 @@ class ThreatLanes(Lanes):
     def render(self, count: int) -> Tensor:
         return self._image.detach()[:count]
 
-    def penalty(self) -> Tensor | None:
-        return None if self._penalty is None else self._penalty.detach()
+    def rate(self, score: Tensor, success: Tensor) -> tuple[Tensor, Tensor]:
+        if self._penalty is not None:
+            score = score - self._penalty.detach().view(-1, len(score)).sum(0)
+        return score, success
 
     def move(self, step: int, grad: Tensor, score: Tensor | None) -> Tensor:
         ascent = (self._image * grad).sum() - (0 if self._penalty is None else self._penalty.sum())

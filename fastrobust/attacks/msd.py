@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastrobust.attacks.configured import Adversary, Configured, configure, configure_each
+from fastrobust.attacks.configured import Adversary, Configured, configure, configure_each, of_kind
 from fastrobust.attacks.goals import Goal, Misclassify, Separate
 from fastrobust.attacks.job import Job
 from fastrobust.attacks.lanes import Lanes, LpLanes, Rule, lp_table
@@ -45,9 +45,6 @@ class _Steepest(Rule):
     def iterates(self) -> int:
         return self.steps + 1  # The last step needs its choice too.
 
-    def attempts(self, classes: int) -> list[Job]:
-        return [self, *[replace(self, random_start=True)] * (self.restarts - 1)]
-
     def table(self, width: int) -> Tensor:
         shared: dict[str, Any] = {"goal": self.goal, "random_start": self.random_start}
         return lp_table([replace(choice, **shared) for choice in self.choices], width)
@@ -56,13 +53,21 @@ class _Steepest(Rule):
         return _Candidates(x, keys, table, self.random_start)
 
 
+def _choice(ball: Threat | PGD, steps: int) -> Job:
+    """Default steps span each ball. If one norm's went further, it would win every choice."""
+    job = (ball if isinstance(ball, PGD) else PGD(ball)).job_in_msd()
+    if job.step_size is None:
+        job = replace(job, step_size=2 * job.threat.eps, schedule="cosine")
+    return replace(job, steps=steps, widen=1.0)
+
+
 @dataclass(frozen=True, repr=False)
 class MSDAttack(Configured):
     """MSD with fixed settings. Each result lies in one of the balls.
 
     Attributes:
         balls: lp threats, or `PGD` attacks in them that give each one's step size, schedule and
-            pixels. A bare threat takes PGD's default steps.
+            pixels. Default steps fall from twice each radius to zero, along a cosine.
         steps: By default the most among the given attacks, or else 50.
         restarts: Those after the first start at random. The other settings are PGD's.
     """
@@ -100,11 +105,7 @@ class MSDAttack(Configured):
         if isinstance(goal, Separate):
             self._refuse(goal)
         base = self._settings()
-        attacks = (ball if isinstance(ball, PGD) else PGD(ball) for ball in self.balls)
-        choices = tuple(
-            replace(attack.job(), threat=attack.threat, steps=base.steps, widen=1.0)
-            for attack in attacks
-        )
+        choices = tuple(_choice(ball, base.steps) for ball in self.balls)
         jumps = base.random_start or not isinstance(goal, Misclassify | None)
         settings: dict[str, Any] = vars(base) | {"goal": goal or base.goal, "random_start": jumps}
         settings["widen"] = 1.0
@@ -116,7 +117,9 @@ def configure_msd(
 ) -> Configured:
     """As `configure`. Steps that a configured ball gives come before those in `defaults`."""
     if isinstance(threats, Configured):
-        return configure(MSDAttack, threats, {}, step_size=step_size, **settings)
+        return configure(
+            MSDAttack, of_kind(MSDAttack, threats), {}, step_size=step_size, **settings
+        )
     if isinstance(step_size, Real) and isinstance(threats, Sized) and len(threats) > 1:
         raise TypeError(
             f"step_size is {step_size!r}, but it has a different unit in each norm. Give a list "

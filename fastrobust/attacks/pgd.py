@@ -63,7 +63,8 @@ class Ascent(Configured):
         return type(self.threat).__name__.lower()
 
     def job(self, goal: Goal | None = None) -> Job:
-        settings = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "loss"}
+        shared = {f.name for f in fields(self)} & {f.name for f in fields(Job)}
+        settings = {name: getattr(self, name) for name in shared}
         return self._job(goal or Misclassify(self.loss), **settings)
 
 
@@ -106,6 +107,10 @@ class PGD(Ascent):
         job = super().job(goal)
         default_l1 = type(self.threat) is L1 and self.step_size is None and self.pixels is None
         return replace(job, widen=_L1_WIDEN) if default_l1 else job
+
+    def job_in_msd(self) -> Job:
+        """The job whose steps MSD tries in this ball."""
+        return self.job()
 
 
 def pgd(

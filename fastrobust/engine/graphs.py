@@ -1,7 +1,7 @@
 """Records a whole search as one CUDA graph, and replays it."""
 
 import gc
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from fastrobust.engine import tally
 from fastrobust.engine.memo import recall
 from fastrobust.ops.backend import fall_back, kernels_work
 
@@ -35,6 +36,7 @@ class _Recording:
     graph: torch.cuda.CUDAGraph | None = None
     inputs: list[Tensor] = field(default_factory=list)
     outputs: list[Tensor] = field(default_factory=list)
+    passes: Counter[str] = field(default_factory=Counter)
 
 
 class GraphCache:
@@ -62,7 +64,9 @@ class GraphCache:
                 and not recording.failed
                 and kernels_work(device)
             ):
-                self._record(recording, function, inputs)
+                with tally.counting() as recording.passes:
+                    self._record(recording, function, inputs)
+                tally.passes.subtract(recording.passes)  # Recording runs nothing.
             if recording.graph is None:
                 outputs = function(*inputs)
                 recording.warm = True
@@ -70,6 +74,7 @@ class GraphCache:
             for slot, value in zip(recording.inputs, inputs, strict=True):
                 slot.copy_(value)
             recording.graph.replay()
+            tally.passes.update(recording.passes)
             return [output.clone() for output in recording.outputs]
 
     def _record(

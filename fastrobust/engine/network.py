@@ -24,6 +24,7 @@ SMALL_SEARCH = 10**9
 _GPU_VALUES = 1 << 26  # In a pass's widest layer: enough to fill the device.
 
 _searches: ContextVar[int] = ContextVar("searches", default=1)
+_draws: ContextVar[int] = ContextVar("draws", default=1)
 
 # Takes the network, tensors with a row per sample, and other tensors. Gives a row per sample.
 Search = Callable[[Forward, Sequence[Tensor], Sequence[Tensor]], list[Tensor]]
@@ -37,6 +38,16 @@ def repeated(searches: int) -> Iterator[None]:
         yield
     finally:
         _searches.reset(token)
+
+
+@contextmanager
+def averaged(draws: int) -> Iterator[None]:
+    """Search a random model through its mean output over this many draws."""
+    token = _draws.set(draws)
+    try:
+        yield
+    finally:
+        _draws.reset(token)
 
 
 def preferred_layout(classifier: Classifier, x: Tensor) -> torch.memory_format:
@@ -75,6 +86,19 @@ class Network:
 
     def forward(self, x: Tensor) -> Forward:
         """From lanes of images, each lane like `x`, to the logits and the tapped layers."""
+        once = self._once(x)
+
+        def mean(images: Tensor) -> list[Tensor]:
+            draws = zip(*(once(images) for _ in range(self.draws)), strict=True)
+            return [torch.stack(outputs).mean(0) for outputs in draws]
+
+        return mean if self.draws > 1 else once
+
+    @property
+    def draws(self) -> int:
+        return _draws.get() if self.facts.random else 1
+
+    def _once(self, x: Tensor) -> Forward:
         if self.fast:
             return any_batch(self.fast[0].rewritten.forward(self.fast[1]), self.facts)
         plain = any_batch(plain_forward(self.classifier, self.layers), self.facts)
@@ -151,7 +175,7 @@ class Network:
         graphs, binding = self.fast[0].graphs, self.fast[1]
         weights = (t for i, t in enumerate(binding.inputs) if i != binding.images)
         addresses = tuple(t.data_ptr() for t in weights if isinstance(t, Tensor))
-        key = key, addresses, state.arithmetic(device)
+        key = key, self.draws, addresses, state.arithmetic(device)
         return [out[:count] for out in graphs.run(whole, key, [*map(_padded, samples), *shared])]
 
 

@@ -10,6 +10,7 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
+from fastrobust.engine import tally
 from fastrobust.engine.rewrite import Forward
 
 PROBES = 6
@@ -56,6 +57,13 @@ class _Saved:
         return len(self.shapes) == len(other.shapes) and all(map(same, self.shapes, other.shapes))
 
 
+@torch.no_grad()
+def predict(forward: Forward, images: Tensor) -> Tensor:
+    """The logits alone, in float32."""
+    tally.passes["forward"] += len(images)
+    return forward(images)[0].float()
+
+
 class Pass:
     """A forward pass that can give its images' gradient.
 
@@ -69,6 +77,7 @@ class Pass:
         with hooks(saved.pack, saved.unpack) if saved else nullcontext():
             self._roots = [output.float() for output in forward(self.images)]
         self.outputs = [root.detach() for root in self._roots]
+        tally.passes["forward"] += len(images)
 
     def gradient(self, ascents: Sequence[Tensor | None], again: bool = False) -> Tensor:
         """From the leading outputs' own gradients. With `again`, it can be asked once more."""
@@ -76,6 +85,7 @@ class Pass:
         live = [(root, up) for root, up in pairs if up is not None and root.requires_grad]
         if not live:  # The model has cut its output off from its input.
             return torch.zeros_like(self.images)
+        tally.passes["backward"] += len(self.images)
         roots, starts = zip(*live, strict=True)
         return torch.autograd.grad(roots, self.images, starts, again, materialize_grads=True)[0]
 

@@ -1,19 +1,25 @@
 """The result of an evaluation."""
 
+import json
 import math
+import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastrobust.checks import check_choice
-from fastrobust.tables import format_table
+from fastrobust.evaluation import storage
+from fastrobust.evaluation.column import Column
+from fastrobust.evaluation.page import render_page
+from fastrobust.tables import format_csv, format_latex, format_table
+
+Where = str | os.PathLike | None
 
 _Z = 1.959964  # For 95%.
-
-
-def _fraction(verdicts: Tensor) -> float:
-    return int(verdicts.sum()) / len(verdicts)
 
 
 def wilson_interval(count: int, total: int) -> tuple[float, float]:
@@ -22,68 +28,223 @@ def wilson_interval(count: int, total: int) -> tuple[float, float]:
     return max(centre - half, 0.0), min(centre + half, 1.0)
 
 
+def _fraction(verdicts: Tensor) -> float:
+    return int(verdicts.sum()) / len(verdicts)
+
+
+class Line(NamedTuple):
+    """A line of a report's table. `kind` is clean, threat, group or union."""
+
+    name: str
+    kind: str
+    verdicts: Tensor
+
+    @property
+    def correct(self) -> int:
+        return int(self.verdicts.sum())
+
+    @property
+    def accuracy(self) -> float:
+        return _fraction(self.verdicts)
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        return wilson_interval(self.correct, len(self.verdicts))
+
+    def cells(self) -> tuple[str, ...]:
+        low, high = self.interval
+        count = f"{self.correct}/{len(self.verdicts)}"
+        return self.name, f"{self.accuracy:.1%}", count, f"{low:.1%} to {high:.1%}"
+
+
 @dataclass(frozen=True, repr=False, eq=False)
 class Report:
     """Verdicts for each sample, in data set order. Print it for a table.
 
     Attributes:
         correct: Whether each clean image is classified correctly.
-        robust: By name, whether each sample is correct when clean and under that attack.
-        examples: By name, each sample's misclassified image if one was found, and otherwise the
-            last one tried. Empty if they were not kept.
-        attacks: By name, what was run.
-        warnings: Reasons to doubt a figure.
-        unbounded: The attacks that keep to no radius. They join a union only when named.
+        columns: By name, all that was found under each threat or attack.
+        members: The names in each group.
+        protocol: The settings and versions, and digests of the weights and the data.
+        doubts: The warnings that are about the model, and not about one threat.
     """
 
     correct: Tensor
-    robust: dict[str, Tensor]
-    examples: dict[str, Tensor]
-    attacks: dict[str, str]
-    warnings: list[str]
-    unbounded: list[str] = field(default_factory=list)
+    columns: dict[str, Column]
+    members: dict[str, list[str]] = field(default_factory=dict)
+    protocol: dict[str, Any] = field(default_factory=dict)
+    doubts: list[str] = field(default_factory=list)
 
-    @property
-    def _bounded(self) -> list[str]:
-        return [name for name in self.robust if name not in self.unbounded]
+    HEADER = "", "accuracy", "correct", "95% interval"
 
     @property
     def clean(self) -> float:
         return _fraction(self.correct)
 
     @property
+    def robust(self) -> dict[str, Tensor]:
+        """By name, whether each sample is correct when clean and under that attack.
+
+        A column that skipped samples is not among them.
+        """
+        return {name: column.standing for name, column in self.columns.items() if not column.after}
+
+    @property
     def accuracy(self) -> dict[str, float]:
         return {name: _fraction(verdicts) for name, verdicts in self.robust.items()}
 
     @property
+    def examples(self) -> dict[str, Tensor]:
+        """By name, an image for each sample: a misclassified one, if one was found."""
+        return {n: c.examples for n, c in self.columns.items() if c.examples is not None}
+
+    @property
+    def attacks(self) -> dict[str, str]:
+        """By name, what was run."""
+        return {name: column.method for name, column in self.columns.items()}
+
+    @property
+    def passes(self) -> dict[str, tuple[int, int]]:
+        """By name, how many images went forwards and backwards through the network."""
+        return {
+            name: (sum(s.forward for s in column.stages), sum(s.backward for s in column.stages))
+            for name, column in self.columns.items()
+        }
+
+    @property
+    def warnings(self) -> list[str]:
+        """Reasons to doubt a figure."""
+        own = ((name, text) for name, column in self.columns.items() for text in column.warnings)
+        return [*self.doubts, *(f"Under {name!r}, {text}" for name, text in own)]
+
+    @property
+    def _bounded(self) -> list[str]:
+        return [name for name, column in self.columns.items() if column.bounded]
+
+    @property
     def union(self) -> float:
-        """The share of samples that withstand every bounded attack."""
-        return _fraction(self._survivors(*self._bounded))
+        """The share of samples that withstand every attack that keeps to a radius."""
+        return _fraction(self._survivors(self._bounded))
+
+    @property
+    def groups(self) -> dict[str, float]:
+        return {group: self.union_of(*names) for group, names in self.members.items()}
 
     def union_of(self, *names: str) -> float:
         if not names:
-            raise ValueError(f"union_of needs at least one of the names {list(self.robust)}.")
-        return _fraction(self._survivors(*names))
+            raise ValueError(f"union_of needs at least one of the names {list(self.columns)}.")
+        return _fraction(self._survivors(names))
 
-    def _survivors(self, *names: str) -> Tensor:
+    def _survivors(self, names: Iterable[str]) -> Tensor:
+        names = list(names)
         for name in names:
-            check_choice("A threat's name", name, self.robust)
-        return torch.stack([self.correct, *(self.robust[name] for name in names)]).all(0)
+            check_choice("A threat's name", name, self.columns)
+            if missing := [other for other in self.columns[name].after if other not in names]:
+                raise ValueError(
+                    f"{name!r} attacked only the survivors of {missing}, so it says nothing "
+                    "without them. Evaluate without union_only."
+                )
+        return torch.stack([self.correct, *(self.columns[n].standing for n in names)]).all(0)
+
+    def after_each_stage(self, name: str) -> dict[str, float]:
+        """The accuracy left after each stage of a column, such as each member of AutoAttack."""
+        left, shares = int(self.correct.sum()), {}
+        self._survivors([name])
+        for stage in self.columns[name].stages:
+            shares[stage.name] = (left := left - stage.broken) / len(self.correct)
+        return shares
+
+    @property
+    def curves(self) -> dict[str, list[tuple[float, float]]]:
+        """For each norm, the accuracy at each radius that a suite ran, from 0."""
+        points: dict[str, dict[float, float]] = {}
+        for name, accuracy in self.accuracy.items():
+            if (column := self.columns[name]).suites and column.ball:
+                points.setdefault(column.ball[0], {0.0: self.clean})[column.ball[1]] = accuracy
+        return {norm: sorted(curve.items()) for norm, curve in points.items()}
+
+    def lines(self) -> list[Line]:
+        lines = [Line("clean", "clean", self.correct)]
+        lines += [Line(name, "threat", verdicts) for name, verdicts in self.robust.items()]
+        lines += [Line(g, "group", self._survivors(names)) for g, names in self.members.items()]
+        if len(self._bounded) > 1:
+            name = "union" if len(self._bounded) == len(self.columns) else "union of the bounded"
+            lines.append(Line(name, "union", self._survivors(self._bounded)))
+        return lines
 
     def __repr__(self) -> str:
-        columns = [("clean", self.correct), *self.robust.items()]
-        if len(self._bounded) > 1:
-            name = "union of the bounded" if self.unbounded else "union"
-            columns.append((name, self._survivors(*self._bounded)))
-        rows = []
-        for name, verdicts in columns:
-            count, total = int(verdicts.sum()), len(verdicts)
-            low, high = wilson_interval(count, total)
-            rows.append(
-                (name, f"{count / total:.1%}", f"{count}/{total}", f"{low:.1%} to {high:.1%}")
-            )
-        lines = [format_table(("", "accuracy", "correct", "95% interval"), rows)]
-        if self.attacks:
-            listed = format_table(("", "attack"), list(self.attacks.items()), numbers=False)
-            lines += ["", listed, "", "A stronger attack can only lower these accuracies."]
-        return "\n".join([*lines, *(f"Warning: {warning}" for warning in self.warnings)])
+        parts = [format_table(self.HEADER, [line.cells() for line in self.lines()])]
+        if self.columns:
+            rows = [(n, method, f"{sum(self.passes[n]):,}") for n, method in self.attacks.items()]
+            listed = format_table(("", "attack", "passes"), rows, numbers=False)
+            parts += ["", listed, "", "A stronger attack can only lower these accuracies."]
+        return "\n".join([*parts, *(f"Warning: {warning}" for warning in self.warnings)])
+
+    def _data(self) -> dict[str, Any]:
+        table = [
+            {
+                "name": line.name,
+                "kind": line.kind,
+                "correct": line.correct,
+                "accuracy": line.accuracy,
+                "interval": line.interval,
+            }
+            for line in self.lines()
+        ]
+        return {
+            "format": storage.FORMAT,
+            "version": storage.VERSION,
+            "table": table,
+            "warnings": self.warnings,
+            "protocol": self.protocol,
+            "doubts": self.doubts,
+            "members": self.members,
+            "correct": self.correct.int().tolist(),
+            "columns": {name: storage.column_data(column) for name, column in self.columns.items()},
+        }
+
+    def save(self, folder: str | os.PathLike) -> None:
+        """Write it all, examples included, in place of any report that is in the folder."""
+        storage.save(Path(folder), self._data(), self.columns)
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike, *, examples: bool = True) -> "Report":
+        """Read what `save` or ``evaluate(out=)`` wrote, or a file from `to_json`."""
+        data, columns = storage.load(Path(folder), examples)
+        correct = torch.tensor(data["correct"], dtype=torch.bool, device="cpu")
+        return cls(correct, columns, data["members"], data["protocol"], data["doubts"])
+
+    def to_json(self, path: Where = None) -> str:
+        """All but the images. Like the other exports, it writes the text too if given a path."""
+        return storage.written(json.dumps(self._data()), path)
+
+    def to_csv(self, path: Where = None) -> str:
+        header = (
+            "name",
+            "kind",
+            "accuracy",
+            "correct",
+            "samples",
+            "low",
+            "high",
+            "attack",
+            "warnings",
+        )
+        rows: list[list[str | float]] = []
+        for line in self.lines():
+            names = {"threat": [line.name], "group": self.members.get(line.name, [])}
+            involved = names.get(line.kind, self._bounded * (line.kind == "union"))
+            doubts = [*self.doubts, *(w for name in involved for w in self.columns[name].warnings)]
+            method = self.attacks[line.name] if line.kind == "threat" else ""
+            figures = line.accuracy, line.correct, len(self.correct), *line.interval
+            rows.append([line.name, line.kind, *figures, method, " ".join(doubts)])
+        return storage.written(format_csv(header, rows), path)
+
+    def to_latex(self, path: Where = None) -> str:
+        notes = [f"Warning: {warning}" for warning in self.warnings]
+        text = format_latex(self.HEADER, [line.cells() for line in self.lines()], notes)
+        return storage.written(text, path)
+
+    def to_html(self, path: Where = None) -> str:
+        """One page that needs no other file: the table, curves, a gallery and the protocol."""
+        return storage.written(render_page(self), path)

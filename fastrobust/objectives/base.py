@@ -2,7 +2,7 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -111,7 +111,7 @@ class Objective:
         """Add the whole batch's gradient to the weights, with one of its `parts` in memory at once.
 
         Return the loss, detached. A loss that is no plain mean, such as REx's variance, still
-        spans the whole batch, at the cost of one more forward pass of each domain.
+        spans the whole batch, at the cost of making each loss pass twice.
         """
         batch = Batch.of(model, x)
         parts = min(check_count("parts", parts), len(batch.pixels))
@@ -173,25 +173,31 @@ class Objective:
         shares = [size / sum(sizes) for size in sizes]
         starts = zip(parts, itertools.accumulate(sizes, initial=0), strict=False)
         found = [list(self._search(classifier, x, y, seed, first)) for (x, y), first in starts]
-        all_means = []
+        active = self._active()
+
+        def means_of(views: Sequence[Views]) -> list[Tensor]:
+            return [term.means(view) for (_, term), view in zip(active, views, strict=True)]
+
+        def whole(parted: Iterable[Sequence[Tensor]]) -> list[Tensor]:
+            by_term = zip(*parted, strict=True)
+            return [
+                sum(s * m.detach() for s, m in zip(shares, own, strict=True)) for own in by_term
+            ]  # type: ignore[misc]
+
+        known, seen = None, []
         # Without autocast's cache, a pass with no gradient leaves nothing for the next to pick up.
         with state.differentiable():
-            for (weight, term), *views in zip(self._active(), *found, strict=True):
-                whole, pieces = None, list(zip(shares, views, strict=True))
-                if not term.linear and len(parts) > 1:
-                    with torch.no_grad(), state.rehearsal(classifier.module, device):
-                        whole = sum(share * term.means(view) for share, view in pieces)
-                total = []
-                for share, view in pieces:
-                    means = term.means(view)
-                    total.append(share * means.detach())
-                    # The whole batch's value, with this part's gradient.
-                    means = means if whole is None else whole + (means - means.detach())
-                    value = weight * share * term.value(means)[0]
-                    with torch.autocast(device.type, enabled=False):
-                        value.backward()
-                all_means.append(torch.stack(total).sum(0))
-        return self._total(all_means, sum(sizes))
+            if len(parts) > 1 and not all(term.linear for _, term in active):
+                with torch.no_grad(), state.rehearsal(classifier.module, device):
+                    known = whole(map(means_of, found))
+            for share, views in zip(shares, found, strict=True):
+                seen.append(means := means_of(views))
+                if known:  # The whole batch's value, with this part's gradient.
+                    means = [k + (m - m.detach()) for k, m in zip(known, means, strict=True)]
+                values = [w * term.value(m)[0] for (w, term), m in zip(active, means, strict=True)]
+                with torch.autocast(device.type, enabled=False):
+                    (share * torch.stack(values).sum()).backward()
+        return self._total(whole(seen), sum(sizes))
 
 
 class Term(Objective, ABC):

@@ -52,7 +52,8 @@ class EAT(Domains):
 
     def choose(self, seed: int) -> list[Search]:
         wrong, seen = self.memory.T
-        odds = (wrong / seen).tolist() if seen.all() and wrong.any() else None
+        # Smoothed, since a threat with no errors so far would never be drawn again.
+        odds = ((wrong + 1) / (seen + 2)).tolist() if seen.all() else None
         (self._drawn,) = random.Random(seed).choices(range(len(self.searches)), odds)
         return [self.searches[self._drawn]]
 

@@ -75,6 +75,14 @@ def pair_ascent(h: Tensor) -> tuple[Tensor, Tensor]:
     return distance, grad
 
 
+def to_plane(z: Tensor, normal: Tensor, gap: Tensor, code: int) -> tuple[Tensor, Tensor]:
+    if z.dtype != torch.float32:
+        return NotImplemented
+    move, length = z.new_empty(z.shape), z.new_empty(len(z))
+    _launch(isa.plane, *_floats(z, normal, gap), code, move, length, len(z), *normal.shape)
+    return move, length
+
+
 def pointwise(
     x: Tensor,
     scale: Tensor | None = None,

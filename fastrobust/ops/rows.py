@@ -123,3 +123,32 @@ def pair_ascent(h: Tensor) -> tuple[Tensor, Tensor]:
     up = _unit(gap)
     up[:, 0] += distance == 0
     return distance, torch.stack([up, -up])
+
+
+@Fused
+def to_plane(z: Tensor, normal: Tensor, gap: Tensor, code: int) -> tuple[Tensor, Tensor]:
+    """The shortest move from each row within [0, 1] whose product with `normal` is `gap` (R,).
+
+    Rows share `normal` (N, D) as they would `x`. If no move gets that far, each pixel that helps
+    goes to the box's edge. Returns the moves, and their lengths in the norm that `code` names.
+    """
+    slope = normal.nan_to_num(0, 0, 0).double().repeat(len(z) // len(normal), 1)
+    slope, need = slope * torch.where(gap < 0, -1, 1)[:, None], gap.abs().double()[:, None]
+    gain, room = slope.abs(), torch.where(slope > 0, 1 - z.double(), z.double()) * (slope != 0)
+    worth = gain * room
+    if code == L1:  # Pixels steeper than a level go all the way, and those at it share the rest.
+        ranked, order = gain.sort(descending=True)
+        level = ranked.where(worth.gather(1, order).cumsum(1) > need, 0).amax(1, keepdim=True)
+        above, tied = (
+            (worth * pixels).sum(1, keepdim=True) for pixels in (gain > level, gain == level)
+        )
+        share = ((need - above) / tied).nan_to_num(0).clamp(max=1)
+        amount = room * torch.where(gain == level, share, gain > level)
+    else:  # The product is concave in the level, so the level is the largest root of its pieces.
+        rate = gain if code == L2 else gain.sign()
+        order = (room / rate).nan_to_num(0).argsort()
+        worth, growth = worth.gather(1, order), (gain * rate).gather(1, order)
+        roots = (need - worth.cumsum(1) + worth) / growth.flip(1).cumsum(1).flip(1)
+        amount = (roots.nan_to_num(0).amax(1, keepdim=True) * rate).minimum(room)
+    length = torch.linalg.vector_norm(amount, code or torch.inf, dim=1)
+    return (amount * slope.sign()).to(z.dtype), length.to(z.dtype)

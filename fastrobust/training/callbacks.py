@@ -74,6 +74,7 @@ class Warmup(Callback):
     """Keeps the variation off for `epochs` epochs, then raises it to its weight over as many again.
 
     A constant model has no variation at all, and from a cold start that is the easiest way down.
+    It counts from when the term enters the objective, such as after clean pretraining.
 
     Args:
         epochs: May be a fraction; 0 means no warm-up. By default a tenth of the run, and at least
@@ -83,31 +84,33 @@ class Warmup(Callback):
     def __init__(self, epochs: float | None = None) -> None:
         self.epochs = None if epochs is None else check_amount("warmup", epochs)
 
-    def length(self, run: Run) -> float:
-        return max(run.epochs / 10, min(run.epochs / 3, 1)) if self.epochs is None else self.epochs
+    def length(self, epochs: float) -> float:
+        """In epochs, for a term that is trained for this many."""
+        default = max(epochs / 10, min(epochs / 3, 1))
+        return default if self.epochs is None else min(self.epochs, epochs / 2)
 
     def describe(self, run: Run) -> dict[str, str]:
-        length = self.length(run) if variation_terms(run.objective) else 0
+        length = self.length(run.epochs) if variation_terms(run.objective) else 0
         text = f"variation off for {length:.3g} epochs, then rising for as many"
         return {"warm-up": text} if length else {}
 
     def on_start(self, run: Run) -> None:
-        if 2 * self.length(run) > run.epochs:
+        if 2 * (self.epochs or 0) > run.epochs:
             raise ValueError(
                 f"A warm-up of {self.epochs:g} epochs, and a rise as long, leaves none of the "
                 f"{run.epochs} with the variation whole. Shorten it, or leave it out."
             )
-        self._before = [(term, term.strength) for term in variation_terms(run.objective)]
-        if self._before:
-            # Earlier weights often do better on the source threat, but they are not AT-VR's.
-            run.keep_from = max(run.keep_from, 2 * self.length(run) * run.steps_per_epoch + 1)
+        self._terms: dict[Term, tuple[float, int]] = {}  # Each one's strength and first step.
 
     def before_step(self, run: Run) -> None:
-        length = self.length(run) * run.steps_per_epoch
-        ramp = min(max((run.step + 1) / length - 1, 0), 1) if length else 1
-        for term, strength in self._before:
+        for term in variation_terms(run.objective):
+            strength, first = self._terms.setdefault(term, (term.strength, run.step))
+            length = self.length((run.steps - first) / run.steps_per_epoch) * run.steps_per_epoch
+            ramp = min(max((run.step - first + 1) / length - 1, 0), 1) if length else 1
             term.strength = strength * ramp
+            # Earlier weights often do better on the source threat, but they are not AT-VR's.
+            run.keep_from = max(run.keep_from, first + 2 * length + 1)
 
     def on_end(self, run: Run) -> None:
-        for term, strength in self._before:
+        for term, (strength, _) in self._terms.items():
             term.strength = strength

@@ -12,8 +12,9 @@ from fastrobust.attacks.pgd import PGD
 from fastrobust.data.sources import Source
 from fastrobust.engine import state
 from fastrobust.engine.inputs import hard
-from fastrobust.evaluation.evaluate import Attacks, measure, name_attacks
-from fastrobust.evaluation.verdicts import Judge
+from fastrobust.evaluation.judge import Judge, logits_of
+from fastrobust.evaluation.request import Attacks, is_bounded, name_attacks
+from fastrobust.evaluation.sitting import Options, measure
 from fastrobust.objectives.base import Objective
 from fastrobust.objectives.domains import REx, distinct
 from fastrobust.training.callbacks import Loss, Run, variation_terms
@@ -43,10 +44,13 @@ class Keeper:
             raise ValueError("validation_threats needs data to attack. Pass validation= too.")
         self._run, self._feed, self._keep = run, feed, keep
         self._classifier = feed.source.classifier
-        self._judge = Judge(self._classifier, feed.batch_size, precision, seed)
+        self._precision, self._seed = precision, seed
         self._attacks = (
             validation_attacks(run.objective) if threats is None else name_attacks(threats)
         )
+        # Few samples withstand an unbounded attack, so it counts only if it was named or is alone.
+        bounded = [name for name, attack in self._attacks.items() if is_bounded(attack)]
+        self._decisive = bounded if bounded and threats is None else list(self._attacks)
         if taken := {"clean", "robust"} & set(self._attacks):
             raise ValueError(f"The history has its own validation_{min(taken)}. Use another name.")
         self._sound = self._snapshot()
@@ -82,17 +86,17 @@ class Keeper:
         x, y = self._witnesses
         model = self._classifier.module
         with state.mode(model, training=False), state.buffers_restored(model):
-            answers = self._judge.logits(x).argmax(1)
+            answers = logits_of(self._classifier, x).argmax(1)
         return len(answers.unique()) == 1 and len(y.unique()) > 1
 
     def _validate(self, source: Source) -> dict[str, float]:
-        judge = self._judge
-        report = measure(source, self._attacks, judge.batch_size, judge.precision, judge.seed)
+        judge = Judge(source, self._feed.batch_size, self._precision, self._seed)
+        report = measure(judge, self._attacks, Options())
         if report.warnings and not self._warned:
             warnings.warn(f"In validation: {' '.join(report.warnings)}", stacklevel=2)
             self._warned = True
         shares = {"clean": report.clean} | (report.accuracy if len(self._attacks) > 1 else {})
-        shares |= {"robust": report.union_of(*self._attacks)} if self._attacks else {}
+        shares |= {"robust": report.union_of(*self._decisive)} if self._attacks else {}
         return {f"validation_{name}": share for name, share in shares.items()}
 
     def end_epoch(self, record: dict[str, Any]) -> None:

@@ -16,7 +16,7 @@ from fastrobust.engine import state
 from fastrobust.engine.classifier import as_classifier
 from fastrobust.engine.network import repeated
 from fastrobust.engine.survey import forget_surveys
-from fastrobust.evaluation.evaluate import Attacks
+from fastrobust.evaluation.request import Attacks
 from fastrobust.objectives.base import Objective
 from fastrobust.training.callbacks import Callback, Loss, Run, Warmup
 from fastrobust.training.feed import Augment, Feed

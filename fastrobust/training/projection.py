@@ -49,12 +49,11 @@ class GradientProjection(Callback):
         self._swap(run)
         try:
             run.extra_epoch(Clean())
+            self._clean = [t.detach().clone() for t in _tensors(run)]
         finally:
             self._swap(run)
-        self._clean = [t.detach().clone() for t in _tensors(run)]
-        with torch.no_grad():
             for tensor, start in zip(_tensors(run), self._start, strict=True):
-                tensor.copy_(start)
+                tensor.detach().copy_(start)
 
     @torch.no_grad()
     def after_updates(self, run: Run) -> None:

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import fastrobust as fr
-from tests.helpers import interior, smooth
+from tests.helpers import Function, interior, losses, smooth
 
 ATTACKS = [
     fr.PGD(fr.L1(6), steps=5, pixels=(2, 9)),
@@ -56,6 +56,33 @@ def test_foreign_code_that_cheats_is_caught(fn, message):
     with pytest.raises(ValueError, match=message):
         fr.evaluate(model, (x, model(x).argmax(1)), attack)
     assert all(weight.requires_grad for weight in model.parameters())
+
+
+def test_foreign_code_that_meets_a_dead_gradient_is_reported():
+    def attack(model, x, y):
+        assert model(x[:0]).shape == (0, 5)
+        return x
+
+    model, x = (
+        Function(lambda m, x: m.head((x * 255).round() / 255), head=smooth()),
+        interior(4, 48),
+    )
+    with pytest.warns(UserWarning, match="4 of 4 images had a zero or NaN gradient"):
+        fr.Attack(attack, fr.Linf(0.1))(model, x, model(x).argmax(1))
+
+
+@pytest.mark.parametrize("kind", [fr.PGD, fr.APGD])
+def test_restarts_start_at_random_though_the_first_run_does_not(kind):
+    model, x = smooth(), interior(30, 48)
+    once, again = (kind(fr.L2(2), steps=2, random_start=False, restarts=n) for n in (1, 5))
+    y = model(x).argmax(1)
+    assert losses(model, again(model, x, y), y).sum() > losses(model, once(model, x, y), y).sum()
+
+
+def test_msd_over_the_papers_pgds_is_the_papers_msd():
+    paper = fr.presets.REX_CIFAR10
+    sparse = fr.MSD(list(paper.pgds.values())).searches[0].choices[0]
+    assert (sparse.threat, sparse.pixels, sparse.step_size) == (fr.L1(10), (5, 20), 40 / 255)
 
 
 def test_the_papers_p1_moves_one_pixel_even_if_it_cannot():

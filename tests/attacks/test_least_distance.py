@@ -5,7 +5,6 @@ import torch
 from torch import nn
 
 import fastrobust as fr
-from fastrobust.attacks import deepfool
 from tests.helpers import Function, dual_norm, interior, linear, saturated, smooth
 
 
@@ -47,7 +46,7 @@ def deepfool_transcription(model, x, y, eps, steps):
 
 @pytest.mark.parametrize("rows", [1, 50, 1000])
 def test_deepfool_follows_a_transcription_however_its_classes_are_batched(rows, monkeypatch):
-    monkeypatch.setattr(deepfool, "_CPU_ROWS", rows)
+    monkeypatch.setattr(fr.attacks.linear, "_CPU_ROWS", rows)
     model, x = smooth(8), saturated(16, 3, 4, 4)
     y = model(x).argmax(1)
     y[0] = (y[0] + 1) % 8
@@ -70,6 +69,22 @@ def test_cw2_comes_near_the_least_distance_of_a_linear_model(classes, scale, bac
     excess = (z - x).norm(dim=1) / distance
     assert excess.min() >= 1
     assert excess.median() < 1.05
+
+
+@pytest.mark.parametrize(("width", "distance"), [(3072, 0.05), (50_000, 0.4), (3072, 3.0)])
+def test_cw2s_default_steps_suit_any_size_and_distance(width, distance):
+    weight, x = torch.randn(2, width), interior(1, width)
+    gap = weight[1] - weight[0]
+    bias = torch.stack([x[0] @ gap + distance * gap.norm(), torch.tensor(0)])
+    z = fr.carlini_wagner(linear(weight, bias), x, [0])
+    assert distance <= (z - x).norm() < 1.05 * distance
+
+
+@pytest.mark.parametrize("steps", [20, 100])
+def test_cw2_moves_pixels_that_are_all_0_or_1(steps):
+    weight, x = torch.randn(2, 200), torch.rand(8, 200).round()
+    y = (x @ weight.T).argmax(1)
+    assert ((fr.carlini_wagner(linear(weight), x, y, steps=steps) @ weight.T).argmax(1) != y).all()
 
 
 def cw2_transcription(model, x, y, steps, lr, rounds):
@@ -118,6 +133,15 @@ def test_cw2_gives_the_clean_image_where_it_fails_or_goes_beyond_its_radius():
 
 
 ATTACKS = [fr.DeepFool(fr.Linf(0.3)), fr.CW2(steps=30, rounds=6)]
+
+
+@pytest.mark.parametrize("attack", ATTACKS, ids=repr)
+def test_a_class_masked_by_a_huge_logit_changes_nothing(attack):
+    weight, x, y, _ = linear_case(3, fr.L2(0))
+    pad = Function(
+        lambda m, x: nn.functional.pad(m.head(x), (0, 1), value=-1e9), head=linear(weight)
+    )
+    torch.testing.assert_close(attack(pad, x, y), attack(pad.head, x, y))
 
 
 @pytest.mark.parametrize("attack", ATTACKS, ids=repr)

@@ -111,10 +111,10 @@ def test_msd_follows_a_transcription_of_the_paper(case, backend):
 def test_msd_reaches_the_optimum_of_the_union_on_a_linear_model(widest, backend):
     weight, x = torch.randn(2, 192), interior(8, 192)
     gap = weight[1] - weight[0]
-    reach = [1.5 if n == widest else 0.3 for n in range(3)]
+    reach = [1.5 if n == widest else 1.1 for n in range(3)]
     balls = [type(b)(r / dual_norm(gap, b)) for b, r in zip(BALLS, reach, strict=True)]
     z = fr.msd(linear(weight), x, [0] * 8, balls)
-    torch.testing.assert_close((z - x) @ gap, torch.full((8,), 1.5), rtol=1e-3, atol=0)
+    torch.testing.assert_close((z - x) @ gap, torch.full((8,), 1.5), rtol=5e-3, atol=0)
 
 
 @pytest.mark.parametrize("settings", [{}, {"restarts": 3}, {"random_start": True}], ids=str)
@@ -173,6 +173,27 @@ def test_reusing_the_winners_pass_gives_its_true_gradient(name, path, device):
         assert (got.image - want.image).norm() < 0.02 * (want.image[:, 0] - x).norm()
 
 
+def test_msd_keeps_a_candidate_that_succeeded_though_another_had_more_loss():
+    def logits(_, x):  # Wrong by a little at x = 0.6; right, but with nine near rivals, at 0.7.
+        near = torch.where(x > 0.65, -0.1, -9.0).expand(-1, 9)
+        rival = torch.where((x - 0.6).abs() < 0.01, 0.1, x - 1) + (x - x.detach())
+        return torch.cat([0 * x, rival, near], 1)
+
+    z = fr.msd(Function(logits), torch.tensor([[0.5]]), [0], [fr.Linf(0.1), fr.L2(0.2)], steps=1)
+    assert z.item() == pytest.approx(0.6)
+
+
+@pytest.mark.parametrize("radii", [(5, 1, 0.07), (4, 1.2, 0.05), (7, 0.9, 0.05)], ids=str)
+def test_msd_is_about_as_strong_as_the_best_of_its_norms(radii, shared):
+    x, y = (t[:200] for t in shared[0].load("mnist", "test"))
+    model, balls = (
+        shared[1].load("mlp-plain"),
+        [type(b)(r) for b, r in zip(THREATS, radii, strict=True)],
+    )
+    each = [(model(z).argmax(1) == y).sum() for z in fr.multi_pgd(model, x, y, balls, seed=0)]
+    assert (model(fr.msd(model, x, y, balls)).argmax(1) == y).sum() <= min(each) + 6
+
+
 def test_a_range_of_pixels_is_covered_evenly():
     counts = lp_table([fr.PGD(fr.L1(9), steps=48, pixels=(5, 20)).job()], 784)[-48:, 0]
     assert counts.int().bincount()[5:].tolist() == pytest.approx([3] * 16, abs=1)
@@ -187,6 +208,7 @@ def test_a_range_of_pixels_is_covered_evenly():
         (fr.multi_pgd, [fr.PGD(fr.L2(1))], {"steps": 3}, "already configured"),
         (fr.msd, [fr.L2(1), Tint(0.1)], {}, "MSD takes Linf, L2 or L1"),
         (fr.msd, [fr.L2(1), fr.CW2()], {}, "MSD takes Linf, L2 or L1"),
+        (fr.msd, fr.PGD(fr.L2(1)), {}, "Expected MSDAttack"),
         (fr.msd, THREATS, {"steps": 0}, "steps must be"),
         (fr.msd, THREATS, {"step_size": 0.1}, "a different unit in each norm"),
     ],

@@ -179,6 +179,19 @@ def test_eat_draws_in_proportion_to_the_error_and_remembers_it():
         fr.AT(L2).load_state_dict(objective.state_dict())
 
 
+def test_eat_returns_to_a_threat_that_has_made_no_errors():
+    objective = fr.EAT([LINF, L1])
+    objective.memory = torch.tensor([[0.0, 16], [50, 500]]).double()
+    assert objective.searches[0] in [objective.choose(seed)[0] for seed in range(20)]
+
+
+def test_parts_work_with_a_term_that_has_no_gradient():
+    model, x = smooth(), interior(6, 48)
+    model[1].requires_grad_(False)
+    fr.ATVR(L2, lam=1, layer="2").backward(model, x, [0] * 6, parts=2)
+    assert model[3].weight.grad.any()
+
+
 def test_ramp_has_no_pairing_when_no_sample_withstands_its_source():
     model, x = smooth(), interior(6, 48)
     objective = fr.RAMP([fr.Linf(0.4), L1])

@@ -40,6 +40,8 @@ for width in (1, 3072, 150528):
     kernels.random_start(x, code, number, code)
     kernels.step(x, x, x, code, number, number, code)
     kernels.topk(x, code)
+    for norm in range(3):
+        kernels.to_plane(x, x, number, norm)
     kernels.pair_ascent(torch.empty(2, 2, width))
 for dtype in (torch.float32, torch.bfloat16):
     kernels.pointwise(torch.empty(2, 64, 4, 4, dtype=dtype))

@@ -99,6 +99,31 @@ def test_pair_ascent_matches_twin(kernels, width):
     torch.testing.assert_close(got[1].norm(dim=2), torch.ones(2, 4).double(), rtol=0, atol=1e-6)
 
 
+@pytest.mark.parametrize("width", [1, 7, 784, 4099])
+@pytest.mark.parametrize("code", CODES)
+def test_to_plane_matches_twin(kernels, width, code):
+    z, normal = images(10, width), torch.randn(5, width)
+    normal[1], normal[2], normal[3, ::2] = normal[1].round(), 0, torch.nan
+    gap = width * torch.tensor([0.01, -0.1, 1, 0.02, 0.05, 9, 0, 0, -9, -0.001])
+    normal[4], gap[4::5] = normal[4] * 1e-25, gap[4::5] * 1e-25
+    got = kernels.module.to_plane(*(t.to(kernels.device) for t in (z, normal, gap)), code)
+    want = rows.to_plane.twin(z, normal, gap, code)
+    torch.testing.assert_close([t.cpu() for t in got], list(want), rtol=1e-4, atol=2e-4)
+
+
+@pytest.mark.parametrize("ball", [fr.Linf, fr.L2, fr.L1])
+def test_the_move_to_a_plane_reaches_it_and_no_shorter_one_does(ball):
+    z, normal, gap = images(30, 20), torch.randn(30, 20), torch.randn(30) / 2
+    move, length = rows.to_plane(z, normal, gap, ball.code)
+    torch.testing.assert_close((move * normal).sum(1), gap)
+    torch.testing.assert_close((z + move).clamp(0, 1), z + move)
+    for n in range(30):  # Climb as far as a ball just inside that length allows.
+        point, up, inside = z[n, None], normal[n, None] * gap[n].sign(), ball(0.99 * length[n])
+        for size in (1, 0.3, 0.1, 0.03) * 5:
+            point = fr.ops.step(point, z[n, None], up, inside, size * inside.eps)
+        assert 0.7 * gap[n].abs() < ((point - z[n]) * up).sum() < gap[n].abs()
+
+
 def test_pair_ascent_is_the_gradient_of_the_distance():
     h = torch.randn(2, 3, 5, dtype=torch.float64, requires_grad=True)
     distance = (h[0] - h[1]).norm(dim=1)

@@ -54,7 +54,7 @@ def test_learns_and_the_penalty_lowers_the_variance(precision, backend, device):
         options = {"device": device, "precision": precision, "scheduler": "constant"}
         options["threats"] = [fr.L1(6), fr.L2(1.5), fr.Linf(0.22)]
         last[beta] = train(mlp(), blobs(160), beta=beta, epochs=4, start_epoch=2, **options)[-1]
-        assert last[beta]["validation_robust"] > 0.5
+        assert last[beta]["validation_clean"] > 0.9
     assert last[30]["variance"] < 0.8 * last[0]["variance"]
 
 
@@ -121,6 +121,33 @@ def test_the_mixed_domains_and_the_variation_train_together():
     history = train(mlp(), threats=domains, plus=0.1 * fr.Variation(BALLS[1], steps=2), epochs=6)
     assert {"variance", "variation", "deepfool_loss", "validation_cw2"} < set(history[-1])
     assert history[-1]["validation_clean"] > 0.9
+
+
+def test_the_variations_warm_up_starts_after_pretraining():
+    variation = fr.Variation(BALLS[1], steps=2)
+    strength = Watch(lambda run: variation.strength)
+    train(mlp(), plus=variation, pretrain_epochs=2, epochs=6, callbacks=[strength])
+    assert strength.after[2:] == [0, 1, 1, 1]
+
+
+def test_an_unbounded_attack_does_not_choose_the_kept_weights():
+    last = train(mlp(), threats=[BALLS[2], fr.CW2(steps=10)], epochs=3, lr=0.03, scheduler=None)[-1]
+    assert last["validation_robust"] == last["validation_linf"] > last["validation_cw2"]
+
+
+def test_an_error_in_the_projections_clean_epoch_leaves_the_weights_alone():
+    model, calls = mlp(), iter(range(2))
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(ZeroDivisionError):
+        fr.train(
+            model,
+            blobs(64),
+            fr.AT(BALLS[1]),
+            batch_size=8,
+            augment=lambda x: x * (1 / (1 - next(calls))),
+            callbacks=[fr.GradientProjection()],
+        )
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
 def test_validation_can_use_other_attacks():

@@ -1,0 +1,68 @@
+"""A search for the nearest misclassified image, by the rule of FAB (Croce and Hein, 2020).
+
+It jumps to where the linearised boundary would be, however far, and then works back towards the
+clean image. So it crosses flat regions in which an ascent finds nothing.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fastrobust.attacks.lanes import Lanes, Rule
+from fastrobust.ops import rows
+from fastrobust.threats.lp import Lp
+
+_OVERSHOOT, _PULL, _RETREAT = 1.05, 0.1, 0.9
+
+
+class _Boundary(Lanes):
+    """Its score is the radius over the least distance found, or 1 + the margin once within it."""
+
+    def __init__(self, x: Tensor, eps: Tensor, threat: Lp) -> None:
+        self.parameter, self._x, self._threat = x, x.flatten(1), threat
+        self._eps = eps.expand(len(x)).contiguous()
+        self._norm = torch.full_like(self._eps, threat.code, dtype=torch.int32)
+
+    def rate(self, score: Tensor, success: Tensor) -> tuple[Tensor, Tensor]:
+        self._margin, self._across = score.nan_to_num(0, 0, 0), success
+        offset = self.parameter.flatten(1) - self._x
+        distance = torch.linalg.vector_norm(offset, self._threat.order, dim=1)
+        within = success & (distance <= self._eps)
+        nearness = torch.where(success, self._eps / distance, 0)
+        return torch.where(within, 1 + self._margin.clamp(min=0), nearness), within
+
+    def allowed(self, parameter: Tensor) -> Tensor:
+        z, still = parameter.flatten(1), torch.zeros_like(self._eps)
+        z = rows.step(z, self._x, z, self._norm, self._eps, still, self._norm + 1)[0]
+        return z.view(parameter.shape)
+
+    def move(self, step: int, grad: Tensor, score: Tensor | None) -> Tensor:
+        x, normal = self._x, grad.flatten(1).nan_to_num(0, 0, 0)
+        offset = self.parameter.flatten(1) - x
+        rise, kept = (normal * offset).sum(1), torch.where(self._across, _RETREAT, 1.0)
+        # FAB steps back from a misclassified point and passes again. The same plane serves here.
+        starts = torch.cat([x.addcmul(offset, kept[:, None]), x])
+        gaps = torch.cat([(1 - kept) * rise, rise]) - self._margin.repeat(2)
+        moves, lengths = rows.to_plane(starts, normal, gaps, self._threat.code)
+        (here, home), (near, far) = starts.add_(moves, alpha=_OVERSHOOT).chunk(2), lengths.chunk(2)
+        pull = (near / (near + far)).nan_to_num(0).clamp(max=_PULL)
+        self.parameter = here.lerp(home, pull[:, None]).clamp_(0, 1).view(grad.shape)
+        return far > 0
+
+
+@dataclass(frozen=True)
+class Nearest(Rule):
+    """Its goal must be a margin. It starts at the clean image, and draws no noise."""
+
+    @property
+    def structure(self) -> Hashable:
+        return super().structure, type(self.threat)
+
+    def table(self, width: int) -> Tensor:
+        return torch.tensor([self.threat.eps], dtype=torch.float32, device="cpu")
+
+    def begin(self, x: Tensor, keys: Tensor, table: Tensor) -> Lanes:
+        assert isinstance(self.threat, Lp)
+        return _Boundary(x, table, self.threat)

@@ -1,0 +1,158 @@
+"""Reports and unfinished evaluations on disk. Each file appears whole or not at all."""
+
+import hashlib
+import json
+import os
+import shutil
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastrobust.evaluation.column import Column, Gallery, Stage
+
+FORMAT, VERSION = "fastrobust report", 1
+INDEX = "report.json"
+
+
+@contextmanager
+def writing(path: str | os.PathLike) -> Iterator[IO[bytes]]:
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def written(text: str, path: str | os.PathLike | None) -> str:
+    """The text, once it is also in the file, if one is named."""
+    if path is not None:
+        with writing(path) as file:
+            file.write(text.encode())
+    return text
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    arrays: dict[str, Any] = {name: tensor.numpy() for name, tensor in tensors.items()}
+    with writing(path) as file:
+        np.savez(file, **arrays)
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    try:
+        with np.load(path, allow_pickle=False) as arrays:
+            return {name: torch.from_numpy(arrays[name]) for name in arrays.files}
+    except (OSError, EOFError, ValueError, zipfile.BadZipFile) as error:
+        raise ValueError(
+            f"{path} is missing or damaged: {error}. Copy the whole folder again."
+        ) from None
+
+
+def digest(*parts: Tensor | str) -> str:
+    total = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, Tensor):
+            total.update(part.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        else:
+            total.update(part.encode())
+    return total.hexdigest()
+
+
+class Journal:
+    """The finished batches of one column's runs. Without a folder it keeps nothing."""
+
+    def __init__(self, folder: Path | None, *identity: Tensor | str) -> None:
+        self._folder = folder and folder / f"unfinished-{digest(str(VERSION), *identity)[:16]}"
+
+    def read(self, run: int) -> Iterator[dict[str, Tensor]]:
+        return map(read_tensors, self._folder.glob(f"{run}-*.npz") if self._folder else ())
+
+    def write(self, run: int, batch: int, tensors: Mapping[str, Tensor]) -> None:
+        if self._folder:
+            write_tensors(self._folder / f"{run}-{batch}.npz", tensors)
+
+    def discard(self) -> None:
+        if self._folder and self._folder.exists():
+            shutil.rmtree(self._folder)
+
+
+def column_data(column: Column) -> dict[str, Any]:
+    """All of a column but its images."""
+    plain = {f.name: getattr(column, f.name) for f in fields(column)}
+    del plain["examples"], plain["gallery"]
+    return plain | {
+        "broken_by": column.broken_by.tolist(),
+        "stages": list(map(asdict, column.stages)),
+    }
+
+
+def _images(column: Column) -> dict[str, Tensor]:
+    images = {} if column.examples is None else {"examples": column.examples}
+    return images | (column.gallery._asdict() if column.gallery else {})
+
+
+def save(folder: Path, data: dict[str, Any], columns: Mapping[str, Column]) -> None:
+    """Files of images are named by their content, so the index switches to new ones at a stroke."""
+    index = folder / INDEX
+    if index.exists():
+        _index(folder)  # Someone else's file is not ours to replace.
+    for name, column in columns.items():
+        if images := _images(column):
+            file = data["columns"][name]["images"] = f"images-{digest(*images.values())[:16]}.npz"
+            if not (folder / file).exists():
+                write_tensors(folder / file, images)
+    written(json.dumps(data, allow_nan=False), index)
+    used = {column.get("images") for column in data["columns"].values()}
+    for path in folder.glob(f"images-{'[0-9a-f]' * 16}.npz"):
+        if path.name not in used:
+            path.unlink()
+
+
+def _index(path: Path) -> dict[str, Any]:
+    index = path if path.is_file() else path / INDEX
+    if not index.exists():
+        raise FileNotFoundError(
+            f"There is no {INDEX} in {path}. Give the folder of a saved report."
+        )
+    try:
+        data = json.loads(index.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{index} is damaged, or is not JSON: {error}.") from None
+    if not isinstance(data, dict) or data.get("format") != FORMAT:
+        raise ValueError(f"{index} is not a fastrobust report. Use another folder.")
+    if data.get("version") != VERSION:
+        raise ValueError(
+            f"{index} has format version {data.get('version')}, and this fastrobust reads "
+            f"{VERSION}. Upgrade fastrobust."
+        )
+    return data
+
+
+def _column(folder: Path, data: dict[str, Any], examples: bool) -> Column:
+    file, ball = data.pop("images", None), data.pop("ball")
+    images = read_tensors(folder / Path(file).name) if file and examples else {}
+    return Column(
+        broken_by=torch.tensor(data.pop("broken_by"), dtype=torch.int16, device="cpu"),
+        stages=[Stage(**stage) for stage in data.pop("stages")],
+        ball=ball and (ball[0], ball[1]),
+        examples=images.pop("examples", None),
+        gallery=Gallery(**images) if images else None,
+        **data,
+    )
+
+
+def load(path: Path, examples: bool) -> tuple[dict[str, Any], dict[str, Column]]:
+    data, folder = _index(path), path.parent if path.is_file() else path
+    return data, {name: _column(folder, each, examples) for name, each in data["columns"].items()}

@@ -1,0 +1,154 @@
+"""Attacks the samples that still stand, stage by stage, and records which of them fall."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from fastrobust.attacks.configured import Adversary, Configured
+from fastrobust.attacks.driver import search
+from fastrobust.attacks.job import Search
+from fastrobust.engine import state, tally
+from fastrobust.evaluation.column import Column, Gallery, Stage
+from fastrobust.evaluation.judge import GRADIENT_DRAWS, Clean, Judge
+from fastrobust.evaluation.storage import Journal
+
+_GALLERY = 6
+
+
+class _Result(NamedTuple):
+    """One batch of one run, on the CPU. `images` are those of the rows in `shown`."""
+
+    rows: Tensor
+    score: Tensor
+    moved: Tensor
+    broken: Tensor
+    shown: Tensor
+    images: Tensor
+    passes: Tensor
+    log: Tensor
+
+
+class Trial:
+    """Fills in one column. A sample leaves once the judge has misclassified its image.
+
+    A suite is a function that calls `run` again and again. To resume, it is called anew, and the
+    journal answers for the batches that are done.
+
+    Attributes:
+        moved: The samples that have had a gradient to follow.
+        messages: What foreign code has logged.
+    """
+
+    def __init__(
+        self, judge: Judge, clean: Clean, attack: Adversary, column: Column, bar: tqdm
+    ) -> None:
+        self.judge, self.clean, self.attack, self.column = judge, clean, attack, column
+        self.moved = torch.zeros_like(clean.correct)
+        self.journal, self.messages = Journal(None), dict[str, None]()
+        self._bar, self._runs = bar, 0
+
+    @property
+    def standing(self) -> Tensor:
+        return self.column.standing
+
+    def stage(self, name: str) -> Stage:
+        if name not in (stage.name for stage in self.column.stages):
+            self.column.stages.append(Stage(name))
+        return next(stage for stage in self.column.stages if stage.name == name)
+
+    def fell(self, name: str, rows: Tensor) -> None:
+        stage = self.stage(name)
+        stage.broken += len(rows)
+        self.column.broken_by[rows] = self.column.stages.index(stage)
+
+    def _spend(self, name: str, forward: int, backward: int) -> None:
+        stage = self.stage(name)
+        stage.forward, stage.backward = stage.forward + forward, stage.backward + backward
+
+    @contextmanager
+    def spending(self, name: str) -> Iterator[None]:
+        """Count the block's passes, for work that is not a `run`."""
+        with tally.counting() as spent:
+            yield
+        self._spend(name, spent["forward"], spent["backward"])
+
+    def batches(self, chosen: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        draws = GRADIENT_DRAWS if self.clean.facts.random else 1  # Each keeps its activations.
+        return self.judge.batches(chosen, -(-self.judge.batch_size // draws))
+
+    def _attempt(
+        self, job: Search, rows: Tensor, x: Tensor, y: Tensor, target: Tensor | None, exact: bool
+    ) -> _Result:
+        judge, attack, configured = self.judge, self.attack, isinstance(self.attack, Configured)
+        seed, positions = judge.seed + self._runs, judge.source.positions[rows]
+        with tally.counting() as spent:
+            with state.exact(x.device) if exact else state.autocast(judge.precision, x.device):
+                target = None if target is None else target[rows].to(x.device)
+                (found,) = search(judge.classifier, x, [job], seed % 2**63, y, target, positions)
+            check = attack.allows if isinstance(attack, Configured) else attack.check
+            if outside := int((~check(found.parameter[:, 0], x)).sum()):
+                raise ValueError(
+                    f"{attack!r} gave {outside} results that fail its own check(). Make its "
+                    "project() and check() describe the same set."
+                )
+            stream = (self._runs + 1) * len(judge.source) + int(rows[0])
+            broken = judge.verdict(found.image[:, 0], y, stream)[0]
+        shown = (broken | configured) & (self.column.examples is not None)
+        images = judge.classifier.from_pixels(found.image[shown, 0])
+        passes = torch.tensor([spent["forward"], spent["backward"]], device="cpu")
+        lines = "\n".join(getattr(job, "messages", ())).encode()
+        log = torch.tensor(list(lines), dtype=torch.uint8, device="cpu")
+        parts = rows, found.score, found.moved, broken, rows[shown.cpu()], images, passes, log
+        return _Result(*(part.cpu() for part in parts))
+
+    def run(
+        self,
+        name: str,
+        job: Search,
+        chosen: Tensor | None = None,
+        target: Tensor | None = None,
+        exact: bool = False,
+    ) -> Tensor:
+        """Attack the chosen samples that still stand. Return their scores, and -inf for the rest.
+
+        Args:
+            name: Of the stage. Runs may share one.
+            exact: Search in float32, whatever the evaluation's precision.
+        """
+        due = self.standing if chosen is None else self.standing & chosen
+        scores = torch.full(due.shape, -torch.inf, device="cpu")
+        self._bar.set_postfix_str(name, refresh=False)
+        self._bar.reset(int(due.sum()))
+
+        def settle(result: _Result) -> None:
+            due[result.rows], scores[result.rows] = False, result.score
+            self.moved[result.rows] |= result.moved
+            self.fell(name, result.rows[result.broken])
+            self.messages |= dict.fromkeys(bytes(result.log.tolist()).decode().splitlines())
+            self._spend(name, *result.passes.tolist())
+            if self.column.examples is not None:
+                self.column.examples[result.shown] = result.images
+            self._bar.update(len(result.rows))
+
+        for done in self.journal.read(self._runs):
+            settle(_Result(**done))
+        for rows, x, y in self.batches(due):
+            result = self._attempt(job, rows, x, y, target, exact)
+            self.journal.write(self._runs, int(rows[0]), result._asdict())
+            settle(result)
+        self._runs += 1
+        return scores.nan_to_num(-torch.inf, neginf=-torch.inf)
+
+    def gallery(self) -> Gallery | None:
+        examples, chosen = self.column.examples, self.column.broken_by >= 0
+        chosen &= chosen.cumsum(0) <= _GALLERY
+        for rows, x, y in self.judge.batches(chosen, _GALLERY) if examples is not None else ():
+            assert examples is not None
+            result = self.judge.classifier.to_pixels(examples[rows].to(x.device)).clamp(0, 1)
+            answers = self.judge.verdict(result, y)[1].argmax(1)
+            return Gallery(*(t.cpu() for t in (rows, x, result, y, answers)))
+        return None
