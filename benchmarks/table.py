@@ -4,22 +4,25 @@ import json
 import sys
 from pathlib import Path
 
+COLUMNS = {
+    **{key: (key.capitalize(), ".3f") for key in ("loss", "variation", "l1", "l2", "linf")},
+    **{key: (key.capitalize(), ",") for key in ("robust", "forward", "backward")},
+    **{key: (key.capitalize(), "") for key in ("missed", "beyond")},
+    "first_call": ("First call, s", ".1f"),
+    "peak_mb": ("Peak, MB", ",.0f"),
+}
+
 
 def table(case):
     rows = case["extra_info"]
     best = min(row["seconds"] for name, row in rows.items() if name.startswith("fastrobust"))
-    scores = [
-        key for key in ("loss", "variation", "l1", "l2", "linf") if key in next(iter(rows.values()))
-    ]
-    lines = [["", "Time, ms", "Ratio", *map(str.capitalize, scores), "First call, s", "Peak, MB"]]
+    keys = [key for key in COLUMNS if any(key in row for row in rows.values())]
+    lines = [["", "Time, ms", "Ratio", *(COLUMNS[key][0] for key in keys)]]
     lines.append(["---"] + ["---:"] * (len(lines[0]) - 1))
     for name, row in sorted(rows.items(), key=lambda item: item[1]["seconds"]):
-        time = [
-            f"{row['seconds'] * 1e3:,.{0 if best > 0.1 else 2}f}",
-            f"{row['seconds'] / best:.2f}",
-        ]
-        cost = [f"{row['first_call']:.1f}", f"{row['peak_mb']:,.0f}"]
-        lines.append([name, *time, *(f"{row[key]:.3f}" for key in scores), *cost])
+        time = f"{row['seconds'] * 1e3:,.{0 if best > 0.1 else 2}f}"
+        cells = (format(row[key], COLUMNS[key][1]) if key in row else "" for key in keys)
+        lines.append([name, time, f"{row['seconds'] / best:.2f}", *cells])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 

@@ -25,6 +25,7 @@ from fastrobust.threats.lp import Lp, is_fused
 
 _RIVAL = Misclassify("margin", rival=GIVEN)
 _PROBES = 16
+_MISLED, _TIED = 0.3, 0.02  # How far each probe must pass the ascents, in progress, to be a sign.
 _RANKED_CLASSES, _RANKING_PRODUCTS = 50, 10**9  # At least so many, and more for a cheap model.
 
 
@@ -48,7 +49,10 @@ class _Suite:
             return PGD(threat, steps=steps, random_start=random_start).job(goal)
         return Job(goal, threat, steps, 2 * threat.eps, "cosine", random_start, keep="best")
 
-    def column(self, rank: int) -> Tensor:
+    def place(self, place: int) -> Tensor:
+        return torch.full_like(self.rivals[:, :1], place)
+
+    def ranked(self, rank: int) -> Tensor:
         """For each sample, the place of its rival of this rank in progress, (N, 1)."""
         return self.progress.argsort(dim=1, descending=True, stable=True)[:, rank, None]
 
@@ -57,9 +61,7 @@ class _Suite:
     ) -> Tensor:
         """Run a job against one rival of each sample. Return the progress that it made."""
         score = self.trial.run(name, job, chosen, self.rivals.gather(1, place)[:, 0], exact)
-        if not isinstance(job, Nearest):
-            score = 1 + score / self.gaps.gather(1, place)[:, 0]
-        score = score.nan_to_num(0, 0, 0)
+        score = (1 + score / self.gaps.gather(1, place)[:, 0]).nan_to_num(0, 0, 0)
         self.progress.scatter_reduce_(1, place, score[:, None], "amax")
         return score
 
@@ -84,13 +86,13 @@ class _Suite:
         self.rank_rivals()
         job = self.ascent(_RIVAL, 10 if self.rugged else 3, random_start=not is_fused(self.threat))
         for place in range(self.rivals.shape[1]):
-            self.aim("screening", job, torch.full_like(self.rivals[:, :1], place), None)
+            self.aim("screening", job, self.place(place), None)
 
     def pursue(self) -> None:
         steps, worth, near = (50, 0.5, 0.7) if self.rugged else (30, 0.7, 0.9)
         screened, order = (
             self.progress.clone(),
-            [self.column(n) for n in range(self.rivals.shape[1])],
+            [self.ranked(n) for n in range(self.rivals.shape[1])],
         )
         for rank, place in enumerate(order):
             chosen = screened.gather(1, place)[:, 0] >= worth if rank else None
@@ -101,7 +103,7 @@ class _Suite:
         """Long runs in float32, for the samples with at least this progress."""
         for _ in range(restarts):
             for rank in range(min(2, self.rivals.shape[1])):
-                place = self.column(rank)
+                place = self.ranked(rank)
                 chosen = self.progress.gather(1, place)[:, 0] >= near
                 self.aim(name, self.ascent(_RIVAL, 100), place, chosen, exact=True)
             self.trial.run(name, self.ascent(Misclassify("ce"), 100), self.best >= near, exact=True)
@@ -111,8 +113,12 @@ class _Suite:
         score = self.trial.run(name, Blind(self.threat, queries), chosen, exact=True)
         return (1 + score / self.gaps.amin(1)).nan_to_num(0, 0, 0)
 
-    def nearest(self, steps: int) -> Job:
-        return Nearest(_RIVAL, self.threat, steps, random_start=False, keep="best")
+    def nearest(self, name: str, steps: int, place: Tensor, chosen: Tensor) -> Tensor:
+        """Search for the least norm. Return the radius over the distance found."""
+        steps *= 1 + self.rugged  # In l1 it needs about twice as long to reach the boundary.
+        job = Nearest(_RIVAL, self.threat, steps, random_start=False, keep="best")
+        target = self.rivals.gather(1, place)[:, 0]
+        return self.trial.run(name, job, chosen, target, exact=True).clamp(min=0)
 
     def probe(self) -> list[str]:
         """Look for signs that the gradients mislead."""
@@ -124,36 +130,40 @@ class _Suite:
         if signs or trial.clean.facts.random:
             return signs
         probes = trial.standing & (trial.standing.cumsum(0) <= _PROBES)
-        count, ascended = int(probes.sum()), self.best
+
+        def seen(beaten: Tensor, least: int, search: str) -> list[str]:
+            count, fell = int((probes & beaten).sum()), int((probes & ~trial.standing).sum())
+            sign = f"on {max(count, fell)} of {int(probes.sum())} probed images, a search {search}"
+            return [f"{sign} did better than every ascent"] if fell or count >= least else []
+
         if is_fused(self.threat):
-            self.aim("probe of least norm", self.nearest(20), self.column(0), probes, exact=True)
-            if fallen := int((probes & ~trial.standing).sum()):
-                return [
-                    f"{fallen} of {count} probed images withstood every ascent, and fell to a "
-                    "search of least norm"
-                ]
-        if better := int(
-            (probes & (self.blind("probe without gradients", 200, probes) > ascended + 0.02)).sum()
-        ):
-            return [
-                f"on {better} of {count} probed images, a search without gradients did better "
-                "than every ascent"
-            ]
-        return []
+            nearness = self.nearest("probe of least norm", 30, self.place(0), probes)
+            if signs := seen(nearness > self.best + _MISLED, 2, "of least norm"):
+                return signs
+        reached = self.blind("probe without gradients", 200, probes)
+        return seen(reached > self.best + _TIED, 1, "without gradients")
 
     def escalate(self) -> None:
         trial = self.trial
         if is_fused(self.threat):
-            for place in [self.column(rank) for rank in range(self.rivals.shape[1])]:
-                self.aim("least norm", self.nearest(30), place, trial.moved, exact=True)
+            places = map(self.place, range(self.rivals.shape[1]))
+            nearness = torch.stack(
+                [self.nearest("least norm", 40, p, trial.moved) for p in places], 1
+            )
+            for near, place in zip(
+                *(t.T for t in nearness.topk(min(2, nearness.shape[1]))), strict=True
+            ):
+                self.nearest("least norm", 100, place[:, None], near >= 0.85)
             wide = self.ascent(Misclassify("margin"), 10)
             size = wide.step_size and self.threat.eps
             trial.run(
                 "wide start", replace(wide, steps=100, step_size=size, widen=6.0), trial.moved
             )
-        self.finish("restarts", 0.3, 2)
-        first = self.blind("without gradients", 300, trial.standing)
-        self.blind("without gradients", 3000, (first.maximum(self.best) >= 0.4) | ~trial.moved)
+        self.finish("restarts", 0.5, 2)
+        reached = self.best
+        for queries, near in ((300, -torch.inf), (1500, 0.4), (5000, 0.8)):
+            chosen = (reached >= near) | ~trial.moved
+            reached = reached.maximum(self.blind("without gradients", queries, chosen))
 
 
 def run_fast(trial: Trial, threat: Threat) -> None:

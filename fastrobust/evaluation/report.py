@@ -210,9 +210,7 @@ class Report:
     @classmethod
     def load(cls, folder: str | os.PathLike, *, examples: bool = True) -> "Report":
         """Read what `save` or ``evaluate(out=)`` wrote, or a file from `to_json`."""
-        data, columns = storage.load(Path(folder), examples)
-        correct = torch.tensor(data["correct"], dtype=torch.bool, device="cpu")
-        return cls(correct, columns, data["members"], data["protocol"], data["doubts"])
+        return cls(*storage.load(Path(folder), examples))
 
     def to_json(self, path: Where = None) -> str:
         """All but the images. Like the other exports, it writes the text too if given a path."""

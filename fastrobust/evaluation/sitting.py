@@ -109,7 +109,9 @@ class _Sitting:
         if suite:
             self.inherit(trial, name)
         due = suite not in column.suites if suite else not stored
-        trial.journal = Journal(options.out, name, column.attack, str(suite), column.standing)
+        trial.journal = Journal(
+            options.out, repr((name, column.attack, column.ball, suite)), column.standing
+        )
         if due:
             self.bar.set_description(name if name.isprintable() else repr(name), refresh=False)
             batches = -(-len(self.judge.source) // self.judge.batch_size)

@@ -71,10 +71,15 @@ def digest(*parts: Tensor | str) -> str:
 
 
 class Journal:
-    """The finished batches of one column's runs. Without a folder it keeps nothing."""
+    """The finished batches of one column's runs. Without a folder it keeps nothing.
 
-    def __init__(self, folder: Path | None, *identity: Tensor | str) -> None:
-        self._folder = folder and folder / f"unfinished-{digest(str(VERSION), *identity)[:16]}"
+    Args:
+        task: What is being run. It may have been begun from several `start`s.
+    """
+
+    def __init__(self, folder: Path | None, task: str = "", start: Tensor | str = "") -> None:
+        self._task = folder and folder / f"unfinished-{digest(str(VERSION), task)[:16]}"
+        self._folder = self._task and self._task / digest(start)[:16]
 
     def read(self, run: int) -> Iterator[dict[str, Tensor]]:
         return map(read_tensors, self._folder.glob(f"{run}-*.npz") if self._folder else ())
@@ -84,8 +89,8 @@ class Journal:
             write_tensors(self._folder / f"{run}-{batch}.npz", tensors)
 
     def discard(self) -> None:
-        if self._folder and self._folder.exists():
-            shutil.rmtree(self._folder)
+        if self._task and self._task.exists():
+            shutil.rmtree(self._task)
 
 
 def column_data(column: Column) -> dict[str, Any]:
@@ -111,7 +116,7 @@ def save(folder: Path, data: dict[str, Any], columns: Mapping[str, Column]) -> N
     for name, column in columns.items():
         if images := _images(column):
             file = data["columns"][name]["images"] = f"images-{digest(*images.values())[:16]}.npz"
-            if not (folder / file).exists():
+            if not zipfile.is_zipfile(folder / file):
                 write_tensors(folder / file, images)
     written(json.dumps(data, allow_nan=False), index)
     used = {column.get("images") for column in data["columns"].values()}
@@ -153,6 +158,12 @@ def _column(folder: Path, data: dict[str, Any], examples: bool) -> Column:
     )
 
 
-def load(path: Path, examples: bool) -> tuple[dict[str, Any], dict[str, Column]]:
+def load(path: Path, examples: bool) -> tuple[Tensor, dict[str, Column], Any, Any, Any]:
+    """The fields of a report, in order."""
     data, folder = _index(path), path.parent if path.is_file() else path
-    return data, {name: _column(folder, each, examples) for name, each in data["columns"].items()}
+    try:
+        columns = {name: _column(folder, each, examples) for name, each in data["columns"].items()}
+        correct = torch.tensor(data["correct"], dtype=torch.bool, device="cpu")
+        return correct, columns, data["members"], data["protocol"], data["doubts"]
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"The report in {path} is damaged or was edited: {error!r}.") from None

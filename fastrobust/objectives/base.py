@@ -179,10 +179,8 @@ class Objective:
             return [term.means(view) for (_, term), view in zip(active, views, strict=True)]
 
         def whole(parted: Iterable[Sequence[Tensor]]) -> list[Tensor]:
-            by_term = zip(*parted, strict=True)
-            return [
-                sum(s * m.detach() for s, m in zip(shares, own, strict=True)) for own in by_term
-            ]  # type: ignore[misc]
+            scaled = ([s * m.detach() for m in own] for s, own in zip(shares, parted, strict=True))
+            return [torch.stack(term).sum(0) for term in zip(*scaled, strict=True)]
 
         known, seen = None, []
         # Without autocast's cache, a pass with no gradient leaves nothing for the next to pick up.

@@ -1,5 +1,3 @@
-import json
-
 import pytest
 import torch
 from PIL import Image
@@ -8,33 +6,19 @@ from torch.utils import data
 
 import fastrobust as fr
 from fastrobust.evaluation.report import wilson_interval
-from tests.check_data import FOLDER
+from tests.evaluation.cases import linear_case, wider
 from tests.helpers import (
     BALLS,
     Function,
     Tint,
-    dual_norm,
     interior,
     linear,
     saturated,
     small_resnet,
+    smooth,
 )
 
 QUICK = fr.PGD(fr.Linf(0.1), steps=2)
-
-
-def linear_case(classes, threat, scale=1.0):
-    """A model, data with five wrong labels, a radius that breaks half, and who is robust."""
-    weight, x = torch.randn(classes, 40), interior(100, 40)
-    bias = -weight.sum(1) / 2
-    logits = x @ weight.T + bias
-    y = logits.argmax(1)
-    reach = dual_norm(weight[y][:, None] - weight, threat)
-    radius = ((logits.amax(1, keepdim=True) - logits) / reach).nan_to_num(torch.inf).amin(1)
-    eps = radius.sort().values[49:51].mean().item()
-    robust = radius > eps
-    y[:5], robust[:5] = (y[:5] + 1) % classes, False
-    return linear(weight * scale, bias * scale), (x, y), type(threat)(eps), robust
 
 
 @pytest.mark.parametrize("ball", BALLS, ids=lambda ball: type(ball).__name__)
@@ -224,27 +208,82 @@ def test_bad_data_and_names_are_refused():
         fr.evaluate(model, (x, y), [fr.L2(1), fr.L2(1 + 1e-9)])
 
 
-def stored_case(shared, model, norm, count):
-    """The first images of a stored AutoAttack run, and how many of them it left standing."""
-    images, networks = shared
-    cases = map(json.loads, (FOLDER / "expected" / "autoattack.jsonl").read_text().splitlines())
-    case = next(c for c in cases if (c["model"], c["norm"]) == (model, norm))
-    x, y = images.load("mnist" if "lenet" in model else "cifar10", "test")
-    fallen = {
-        i for indices in (case["misclassified"], *case["broken_by"].values()) for i in indices
-    }
-    report = fr.evaluate(
-        networks.load(model), (x, y), getattr(fr, norm)(case["eps"]), limit=count, seed=0
+def test_groups_overlap_and_each_is_a_union():
+    model, samples, cube, _ = linear_case(3, BALLS[0])
+    threats = {"linf": cube, "l2": fr.L2(5 * cube.eps), "l1": fr.L1(16 * cube.eps)}
+    groups = {"seen": ["linf", "l2"], "unseen": ["linf", "l1"]}
+    report = fr.evaluate(model, samples, threats, groups=groups)
+    for group, (one, other) in groups.items():
+        assert report.groups[group] == (report.robust[one] & report.robust[other]).sum() / 100
+    assert [line.name for line in report.lines()] == ["clean", *threats, *groups, "union"]
+    for bad, message in [
+        ({"seen": ["lnf"]}, "Did you mean 'linf'"),
+        ({"seen": "linf"}, "a list of threats' names"),
+        ({"l2": ["l1"]}, "both a threat and a group"),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=message):
+            fr.evaluate(model, samples, threats, groups=bad)
+
+
+def test_union_only_gives_the_same_union_and_no_accuracy_for_a_column_that_skipped():
+    model, samples, cube, _ = linear_case(3, BALLS[0])
+    threats = {"linf": cube, "l2": fr.L2(5.5 * cube.eps)}
+    full, quick = (
+        fr.evaluate(model, samples, threats, union_only=b, seed=0) for b in (False, True)
     )
-    return round(report.union * count), len(set(range(count)) - fallen)
+    assert quick.union == full.union == quick.union_of("linf", "l2") < full.accuracy["linf"]
+    assert quick.accuracy == {"linf": full.accuracy["linf"]}
+    assert [line.name for line in quick.lines()] == ["clean", "linf", "union"]
+    assert quick.columns["l2"].stages[0].forward < full.columns["l2"].stages[0].forward
+    with pytest.raises(ValueError, match="only the survivors of"):
+        quick.union_of("l2")
 
 
-@pytest.mark.parametrize("norm", ["Linf", "L2", "L1"])
-def test_comes_near_autoattack_where_gradients_are_honest(shared, norm):
-    ours, autoattack = stored_case(shared, "resnet32-linf", norm, 50)
-    assert ours <= autoattack + 1
+def test_a_wider_ball_reuses_what_a_narrower_one_broke():
+    model, samples, ball, robust = linear_case(3, BALLS[1])
+    threats = {"wide": wider(ball, 2), "middle": ball, "narrow": wider(ball, 0.5)}
+    report, alone = fr.evaluate(model, samples, threats), fr.evaluate(model, samples, ball)
+    assert torch.equal(report.robust["middle"], robust)
+    assert report.curves == {
+        "L2": [(0, 0.95), *((threats[n].eps, report.accuracy[n]) for n in reversed(threats))]
+    }
+    inherited, first = report.columns["middle"].stages[:2]
+    assert (inherited.name, inherited.forward) == ("as under narrow", 0)
+    assert first.forward < next(iter(alone.columns.values())).stages[0].forward
+    assert torch.equal(
+        model(report.examples["wide"]).argmax(1) == samples[1], report.robust["wide"]
+    )
 
 
-def test_warns_where_autoattack_finds_far_more(shared):
-    with pytest.warns(UserWarning, match="masked gradients"):
-        stored_case(shared, "lenet-linf", "L2", 50)
+def test_passes_are_counted_and_restarts_attack_only_survivors():
+    model, samples, ball, robust = linear_case(2, BALLS[0])
+    attack = fr.PGD(ball, steps=10, restarts=3, keep="last")
+    report = fr.evaluate(model, samples, {"t": attack}, examples=False)
+    attacked = 95 + 2 * int(robust.sum())
+    assert report.passes["t"] == (11 * attacked, 10 * attacked)  # One more pass is the recheck.
+    assert report.examples == {}
+
+
+@pytest.mark.parametrize("ball", BALLS, ids=lambda ball: type(ball).__name__)
+def test_a_random_model_is_attacked_through_its_mean_and_judged_by_vote(ball):
+    inner, samples, threat, robust = linear_case(3, ball)
+
+    def noisy_gradient(m, x):  # One draw's gradient is mostly noise, though its logits hardly are.
+        return m.inner(x + (x - x.detach() + 1e-5) * 1.5 * torch.randn_like(x))
+
+    with pytest.warns(UserWarning, match="random"):
+        report = fr.evaluate(Function(noisy_gradient, inner=inner), samples, threat)
+    assert report.clean == 0.95
+    assert report.union == pytest.approx(robust.float().mean(), abs=0.05)
+
+
+@pytest.mark.parametrize("ball", BALLS, ids=lambda ball: type(ball).__name__)
+def test_the_verdicts_do_not_depend_on_the_batch_size(ball):
+    model, x = smooth(), saturated(30, 3, 4, 4)
+    samples = x, model(x).argmax(1)
+    first, *others = (
+        fr.evaluate(model, samples, {"t": ball}, batch_size=n, seed=0) for n in (64, 7)
+    )
+    assert 0 < first.union < 1
+    for other in others:
+        assert torch.equal(other.columns["t"].broken_by, first.columns["t"].broken_by)

@@ -49,13 +49,13 @@ def clean_loss(model, x, y):
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_learns_and_the_penalty_lowers_the_variance(precision, backend, device):
     last = {}
-    for beta in (0, 30):
+    for beta in (0, 10):
         torch.manual_seed(0)
         options = {"device": device, "precision": precision, "scheduler": "constant"}
         options["threats"] = [fr.L1(6), fr.L2(1.5), fr.Linf(0.22)]
-        last[beta] = train(mlp(), blobs(160), beta=beta, epochs=4, start_epoch=2, **options)[-1]
+        last[beta] = train(mlp(), blobs(160), beta=beta, epochs=5, start_epoch=3, **options)[-1]
         assert last[beta]["validation_clean"] > 0.9
-    assert last[30]["variance"] < 0.8 * last[0]["variance"]
+    assert last[10]["variance"] < 0.8 * last[0]["variance"]
 
 
 @pytest.mark.parametrize(("baseline", "figure"), [("avg", "l1_loss"), ("msd", "adversarial_loss")])
