@@ -89,7 +89,8 @@ class _Suite:
             self.aim("screening", job, self.place(place), None)
 
     def pursue(self) -> None:
-        steps, worth, near = (50, 0.5, 0.7) if self.rugged else (30, 0.7, 0.9)
+        # Each threshold leaves room for the most that longer runs gained on three CIFAR-10 ResNets.
+        steps, worth, near = (50, 0.5, 0.8) if self.rugged else (30, 0.63, 0.87)
         screened, order = (
             self.progress.clone(),
             [self.ranked(n) for n in range(self.rivals.shape[1])],

@@ -274,7 +274,7 @@ def test_a_random_model_is_attacked_through_its_mean_and_judged_by_vote(ball):
     with pytest.warns(UserWarning, match="random"):
         report = fr.evaluate(Function(noisy_gradient, inner=inner), samples, threat)
     assert report.clean == 0.95
-    assert report.union == pytest.approx(robust.float().mean(), abs=0.05)
+    assert report.union == pytest.approx(robust.float().mean().item(), abs=0.05)
 
 
 @pytest.mark.parametrize("ball", BALLS, ids=lambda ball: type(ball).__name__)

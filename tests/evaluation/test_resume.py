@@ -49,7 +49,7 @@ def searched(function):
     return spent["backward"], result
 
 
-@pytest.mark.parametrize("batches", [0, 2, 9, 30, 48])
+@pytest.mark.parametrize("batches", [0, 2, 9, 30, 40])
 def test_an_interrupted_run_ends_as_an_unbroken_one_and_repeats_nothing(
     batches, case, tmp_path, monkeypatch
 ):
