@@ -6,8 +6,10 @@ Weights that are already in the folder are used again.
 """
 
 import copy
+import json
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import torch

@@ -8,6 +8,7 @@ import logging
 import time
 import warnings
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -84,3 +85,11 @@ def test_suites(benchmark, check_data, device, case):
         benchmark.extra_info.update(rows)
 
     benchmark.pedantic(contest, rounds=1)
+
+
+def test_ten_times_the_images(race, check_data, device):
+    images, networks = check_data
+    model, samples = networks.load("mlp-plain").to(device), images.load("mnist", "test")
+    run = partial(fr.evaluate, model, samples, fr.Linf(0.05), examples=False, seed=0)
+    run(limit=1000)  # Captures the model.
+    race({f"fastrobust, {n:,} images": partial(run, limit=n) for n in (1000, 10_000)})

@@ -8,6 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastrobust as fr
 from fastrobust.attacks import driver
+from fastrobust.attacks.boundary import Nearest
+from fastrobust.attacks.goals import Misclassify
 from fastrobust.engine import graphs, plan
 from fastrobust.ops import backend
 from tests.helpers import saturated, skip_unless_triton_convolves, small_resnet
@@ -112,7 +114,8 @@ def ruled_jobs(size):
         fr.MSDAttack(balls, steps=3),
         *(fr.APGD(ball, steps=4, loss="dlr") for ball in balls),
     ]
-    return [*(attack.job() for attack in attacks), *fr.TRADES(balls[1], steps=2).searches]
+    nearest = Nearest(Misclassify("margin", rival=0), balls[0], 3, keep="best", random_start=False)
+    return [nearest, *(attack.job() for attack in attacks), *fr.TRADES(balls[1], steps=2).searches]
 
 
 # One graph is the search, one scores the clean images, and one gives TRADES their logits.

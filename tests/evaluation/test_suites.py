@@ -50,6 +50,7 @@ def test_masking_gets_a_warning_and_nearly_the_right_answer(ball, mask):
 @pytest.fixture
 def brief(monkeypatch):
     """AutoAttack with few steps and queries, which a linear model needs no more of."""
+    pytest.importorskip("pyautoattack")  # scripts/gpu installs nothing.
     make = autoattack.Member._attack
 
     def shortened(*args):
