@@ -18,7 +18,12 @@ _LATEX = str.maketrans(
         "[": "{[}",  # After a line's end it would be read as an argument, and so would a star.
         "*": "{*}",
         "±": r"$\pm$",
-        "∞": r"$\infty$",
+        "-": "-{}",  # These would join their neighbours in a ligature.
+        "`": r"\textasciigrave{}",
+    }
+    | {
+        symbol: f"$\\{name}$"
+        for symbol, name in zip("∞ℓελβ", ("infty", "ell", "epsilon", "lambda", "beta"), strict=True)
     }
 )
 

@@ -158,6 +158,7 @@ class ThreatLanes(Lanes):
 
     def move(self, step: int, grad: Tensor, score: Tensor | None) -> Tensor:
         ascent = (self._image * grad).sum() - (0 if self._penalty is None else self._penalty.sum())
+        ascent = ascent + 0 * self.parameter.sum()  # A render with no gradient gives a dead one.
         slope = torch.autograd.grad(ascent, self.parameter)[0].nan_to_num(0, 0, 0)
         parameter = self.parameter.detach()
         heading = direction(self._threat, slope, parameter, self._x)

@@ -78,6 +78,12 @@ def exact(device: torch.device) -> Iterator[None]:
         yield
 
 
+def generators(device: torch.device) -> list[torch.Tensor]:
+    """The states of the global generators that a model on this device draws from."""
+    gpu = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
+    return [torch.get_rng_state(), *gpu]
+
+
 def _forked(device: torch.device) -> AbstractContextManager:
     return torch.random.fork_rng([device] if device.type == "cuda" else [], device_type="cuda")
 

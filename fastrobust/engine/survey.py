@@ -13,6 +13,8 @@ from fastrobust.engine.classifier import Classifier, run_model
 from fastrobust.engine.memo import forget, remember
 from fastrobust.engine.taps import Layer, tapped, uncompiled
 
+_COIN_FLIPS = 50
+
 
 @dataclass(frozen=True)
 class Survey:
@@ -66,14 +68,24 @@ def _probing(classifier: Classifier, device: torch.device) -> Iterator[None]:
         yield
 
 
+def _is_random(classifier: Classifier, images: Tensor) -> bool:
+    """A model that draws from the generator may only flip a coin, so it gets many more chances."""
+    with state.seeded(0, images.device), tapped(classifier.module, ()) as taps:
+        before = state.generators(images.device)
+        first = run_model(classifier.module, images, *classifier.arguments(), taps)[0]
+        draws = not all(map(torch.equal, before, state.generators(images.device)))
+    seeds = range(1, _COIN_FLIPS if draws else 2)
+    return not all(_same(first, _outputs(classifier, images, seed=seed)[0]) for seed in seeds)
+
+
 def _take(classifier: Classifier, x: Tensor, layers: Sequence[Layer]) -> Survey:
     costs: list[tuple[int, int]] = []
 
     def measure(module: Any, args: tuple, output: Tensor) -> None:
         costs.append((output.numel() // 2, module.weight[0].numel()))
 
-    def logits(images: Tensor, seed: int = 0) -> Tensor:
-        return _outputs(classifier, images, seed=seed)[0]
+    def logits(images: Tensor) -> Tensor:
+        return _outputs(classifier, images)[0]
 
     model, images = classifier.module, probe_images(x, 2)
     buffers = [buffer.clone() for buffer in model.buffers()]
@@ -107,7 +119,7 @@ def _take(classifier: Classifier, x: Tensor, layers: Sequence[Layer]) -> Survey:
         products=max(sum(size * depth for size, depth in costs), weights, images[0].numel()),
         widest=max([images[0].numel(), *(size for size, _ in costs)]),
         independent=_same(logits(dimmed)[0], logits(changed)[0]),
-        random=not _same(logits(images), logits(images, seed=1)),
+        random=_is_random(classifier, images),
         takes_one=takes_one,
         writes_buffers=not all(map(torch.equal, buffers, model.buffers())),
     )

@@ -38,6 +38,7 @@ class Column:
         broken_by: For each sample, the number of the stage that broke it, or a code.
         ball: The lp threat's name and radius, if the results lie in a single one.
         bounded: Whether the attack keeps to a radius at all.
+        fingerprint: Of what the text leaves out about code that is not this library's.
         suites: Those that have run, in order. There are none for a configured attack.
         after: The columns whose broken samples this one skipped. If there are any, it gives no
             accuracy of its own, and serves only a union that includes them.
@@ -48,6 +49,7 @@ class Column:
     broken_by: Tensor
     ball: tuple[str, float] | None = None
     bounded: bool = True
+    fingerprint: str = ""
     suites: list[str] = field(default_factory=list)
     stages: list[Stage] = field(default_factory=list)
     after: list[str] = field(default_factory=list)
@@ -59,6 +61,29 @@ class Column:
     @property
     def standing(self) -> Tensor:
         return self.broken_by == STANDING
+
+    def stage(self, name: str) -> Stage:
+        if name not in (stage.name for stage in self.stages):
+            self.stages.append(Stage(name))
+        return next(stage for stage in self.stages if stage.name == name)
+
+    def fell(self, name: str, rows: Tensor) -> None:
+        stage = self.stage(name)
+        stage.broken += len(rows)
+        self.broken_by[rows] = self.stages.index(stage)
+
+    def inherit(self, name: str, other: "Column") -> bool:
+        """A break within a ball is also one within any ball of that norm that is no smaller."""
+        if not (self.ball and other.ball) or other.ball[0] != self.ball[0]:
+            return False
+        fits = other.ball[1] <= self.ball[1]
+        rows = (self.standing & (other.broken_by >= 0) & fits).nonzero()[:, 0]
+        if len(rows):
+            self.fell(f"as under {name}", rows)
+            self.notes = list(dict.fromkeys([*self.notes, "with the breaks of other columns"]))
+            if self.examples is not None and other.examples is not None:
+                self.examples[rows] = other.examples[rows]
+        return bool(len(rows))
 
     @property
     def method(self) -> str:

@@ -20,12 +20,13 @@ from fastrobust.engine import state
 from fastrobust.engine.network import searching
 from fastrobust.evaluation.judge import RIVALS
 from fastrobust.evaluation.trial import Trial
-from fastrobust.threats import L1, Threat
+from fastrobust.threats import L1, L2, Threat
 from fastrobust.threats.lp import Lp, is_fused
 
 _RIVAL = Misclassify("margin", rival=GIVEN)
-_PROBES = 16
-_MISLED, _TIED = 0.3, 0.02  # How far each probe must pass the ascents, in progress, to be a sign.
+FALLEN_SHARE = 0.002  # AutoAttack's threshold: if more fall only without ascent, gradients mislead.
+_PROBES, _MANY = 12, 0.05
+_MISLED, _TIED = 2.0, 0.02  # The factor and the sum by which a probe's progress must be ahead.
 _RANKED_CLASSES, _RANKING_PRODUCTS = 50, 10**9  # At least so many, and more for a cheap model.
 
 
@@ -69,16 +70,16 @@ class _Suite:
         """Among many classes, the likeliest are not always the nearest."""
         trial, facts = self.trial, self.trial.clean.facts
         count = min(facts.output[0] - 1, max(_RANKED_CLASSES, _RANKING_PRODUCTS // facts.products))
-        if count <= RIVALS or not is_fused(self.threat):
+        if count <= RIVALS:
             return
-        assert isinstance(self.threat, Lp)
+        code = self.threat.code if isinstance(self.threat, Lp) else L2.code
         with trial.spending("ranking of classes"):
             for rows, x, y in trial.batches(trial.standing):
                 with (
                     state.autocast(trial.judge.precision, x.device),
                     searching(trial.judge.classifier, x, (), count, trial.judge.seed) as network,
                 ):
-                    found = nearest_rivals(network, x, y, self.threat.code, count)
+                    found = nearest_rivals(network, x, y, code, count)
                 self.rivals[rows], self.gaps[rows] = (t[:, :RIVALS].cpu() for t in found)
 
     def screen(self) -> None:
@@ -98,16 +99,18 @@ class _Suite:
         for rank, place in enumerate(order):
             chosen = screened.gather(1, place)[:, 0] >= worth if rank else None
             self.aim("pursuit", self.ascent(_RIVAL, steps), place, chosen)
-        self.finish("near the boundary", near, 3 if self.rugged else 1)
+        self.finish("near the boundary", near, 3 if self.rugged else 1, self.trial.standing)
 
-    def finish(self, name: str, near: float, restarts: int) -> None:
+    def finish(self, name: str, near: float, restarts: int, among: Tensor) -> None:
         """Long runs in float32, for the samples with at least this progress."""
         for _ in range(restarts):
             for rank in range(min(2, self.rivals.shape[1])):
                 place = self.ranked(rank)
-                chosen = self.progress.gather(1, place)[:, 0] >= near
+                chosen = among & (self.progress.gather(1, place)[:, 0] >= near)
                 self.aim(name, self.ascent(_RIVAL, 100), place, chosen, exact=True)
-            self.trial.run(name, self.ascent(Misclassify("ce"), 100), self.best >= near, exact=True)
+            self.trial.run(
+                name, self.ascent(Misclassify("ce"), 100), among & (self.best >= near), exact=True
+            )
 
     def blind(self, name: str, queries: int, chosen: Tensor) -> Tensor:
         """Search without gradients. Return the progress against the clean image's nearest rival."""
@@ -121,49 +124,64 @@ class _Suite:
         target = self.rivals.gather(1, place)[:, 0]
         return self.trial.run(name, job, chosen, target, exact=True).clamp(min=0)
 
-    def probe(self) -> list[str]:
-        """Look for signs that the gradients mislead."""
-        trial, signs = self.trial, []
+    def _reassess(self, chosen: Tensor) -> None:
+        """Before a probe in float32 is held against an ascent in 16 bits, repeat that ascent."""
+        if self.trial.judge.precision != "fp32":
+            self.aim("pursuit", self.ascent(_RIVAL, 30), self.ranked(0), chosen, exact=True)
+
+    def _probe_least_norm(self) -> tuple[Tensor, str]:
+        """The samples that are far nearer to a boundary than their ascents say; a sign, if many."""
+        trial, probed = self.trial, self.trial.standing & self.trial.moved
+        nearness = self.nearest("probe of least norm", 20, self.ranked(0), probed)
+        fell = probed & ~trial.standing
+        self._reassess(nearness > _MISLED * self.best + _TIED)
+        misled = fell | (probed & (nearness > _MISLED * self.best + _TIED))
+        count, total = int(misled.sum()), int(probed.sum())
+        if count < max(_MANY * total, 2) and fell.sum() <= FALLEN_SHARE * len(fell):
+            return misled, ""
+        return misled, f"on {count} of {total} images, a search of least norm beat every ascent"
+
+    def _probe_blind(self) -> tuple[Tensor, str]:
+        """The same for a search without gradients, on survivors spread over the data set."""
+        able = self.trial.standing & self.trial.moved
+        total = max(int(able.sum()), 1)
+        turns = able.cumsum(0) * min(max(_PROBES, total // 50), total) // total
+        probed = able & (turns.diff(prepend=turns[:1] * 0) > 0)
+        self._reassess(probed)
+        misled = probed & (self.blind("probe without gradients", 200, probed) > self.best + _TIED)
+        count, total = int(misled.sum()), int(probed.sum())
+        sign = f"on {count} of {total} probed images, a search without gradients beat every ascent"
+        return misled, sign * (count >= max(_MANY * total, 1))
+
+    def probe(self) -> tuple[Tensor, list[str]]:
+        """The samples whose gradients are in doubt, and the signs of it that deserve a warning."""
+        trial, everyone = self.trial, torch.ones_like(self.trial.moved)
         if trial.clean.probabilities:
-            signs.append("the model returns probabilities")
-        if dead := int((trial.standing & ~trial.moved).sum()):
-            signs.append(f"{dead} images never had a usable gradient")
-        if signs or trial.clean.facts.random:
-            return signs
-        probes = trial.standing & (trial.standing.cumsum(0) <= _PROBES)
+            return everyone, ["the model returns probabilities"]
+        doubted = trial.standing & ~trial.moved
+        signs = [f"{int(doubted.sum())} images never had a usable gradient"] * bool(doubted.any())
+        probes = [self._probe_least_norm] * is_fused(self.threat) + [self._probe_blind]
+        for probe in () if trial.clean.facts.random else probes:  # Noise would mislead the probes.
+            misled, sign = probe()
+            if sign:
+                return everyone, [*signs, sign]
+            doubted |= misled
+        return doubted, signs
 
-        def seen(beaten: Tensor, least: int, search: str) -> list[str]:
-            count, fell = int((probes & beaten).sum()), int((probes & ~trial.standing).sum())
-            sign = f"on {max(count, fell)} of {int(probes.sum())} probed images, a search {search}"
-            return [f"{sign} did better than every ascent"] if fell or count >= least else []
-
-        if is_fused(self.threat):
-            nearness = self.nearest("probe of least norm", 30, self.place(0), probes)
-            if signs := seen(nearness > self.best + _MISLED, 2, "of least norm"):
-                return signs
-        reached = self.blind("probe without gradients", 200, probes)
-        return seen(reached > self.best + _TIED, 1, "without gradients")
-
-    def escalate(self) -> None:
-        trial = self.trial
+    def escalate(self, doubted: Tensor) -> None:
+        trial, sloped = self.trial, doubted & self.trial.moved
         if is_fused(self.threat):
             places = map(self.place, range(self.rivals.shape[1]))
-            nearness = torch.stack(
-                [self.nearest("least norm", 40, p, trial.moved) for p in places], 1
-            )
-            for near, place in zip(
-                *(t.T for t in nearness.topk(min(2, nearness.shape[1]))), strict=True
-            ):
+            nearness = torch.stack([self.nearest("least norm", 40, p, sloped) for p in places])
+            for near, place in zip(*nearness.topk(min(2, len(nearness)), 0), strict=True):
                 self.nearest("least norm", 100, place[:, None], near >= 0.85)
             wide = self.ascent(Misclassify("margin"), 10)
             size = wide.step_size and self.threat.eps
-            trial.run(
-                "wide start", replace(wide, steps=100, step_size=size, widen=6.0), trial.moved
-            )
-        self.finish("restarts", 0.5, 2)
+            trial.run("wide start", replace(wide, steps=100, step_size=size, widen=6.0), sloped)
+        self.finish("restarts", 0.5, 2, sloped)
         reached = self.best
         for queries, near in ((300, -torch.inf), (1500, 0.4), (5000, 0.8)):
-            chosen = (reached >= near) | ~trial.moved
+            chosen = doubted & ((reached >= near) | ~trial.moved)
             reached = reached.maximum(self.blind("without gradients", queries, chosen))
 
 
@@ -171,12 +189,16 @@ def run_fast(trial: Trial, threat: Threat) -> None:
     suite = _Suite(trial, threat)
     suite.screen()
     suite.pursue()
-    if signs := suite.probe():
-        before = int(trial.standing.sum())
-        suite.escalate()
+    doubted, signs = suite.probe()
+    before = trial.standing
+    if (doubted & before).any():
+        suite.escalate(doubted)
+    more = int((before & ~trial.standing).sum())
+    if not signs and more > FALLEN_SHARE * len(before):
+        signs = [f"{int((doubted & before).sum())} images misled the ascents"]
+    if signs:
         trial.column.notes.append("escalated")
         trial.column.warnings.append(
             f"{' and '.join(signs)}. That is a sign of masked gradients, so the suite escalated, "
-            f"and broke {before - int(trial.standing.sum())} more. This accuracy may still be too "
-            "high."
+            f"and broke {more} more. This accuracy may still be too high."
         )

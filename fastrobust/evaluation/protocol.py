@@ -7,16 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastrobust.engine import state
 from fastrobust.engine.classifier import Classifier
-from fastrobust.evaluation.judge import Clean, Judge
-from fastrobust.evaluation.report import Report
+from fastrobust.engine.survey import probe_images
+from fastrobust.evaluation.judge import Clean, Judge, logits_of
 from fastrobust.evaluation.storage import digest
 from fastrobust.ops.backend import current_backend
 
-_WITNESSES = 16
+_WITNESSES, _TOLERANCE, _MASKED = 8, 2e-4, -1e4
 _BINDING = {
     "weights": "other weights or another normalisation",
     "data": "other images or labels, or another limit",
+    "random": "a model that was more or less random",
     "seed": "another seed",
     "precision": "another precision",
     "examples": "another setting of examples=",
@@ -37,6 +39,14 @@ def _weights(classifier: Classifier) -> str:
     )
 
 
+def _response(judge: Judge, clean: Clean) -> list[float]:
+    """Some logits for fixed noise. The same weights may serve another architecture or defence."""
+    like = torch.empty(0, *clean.shape, device=judge.classifier.device or "cpu")
+    with state.seeded(0, like.device):
+        logits = logits_of(judge.classifier, probe_images(like, _WITNESSES))[:, :_WITNESSES]
+    return logits.nan_to_num(0, 0, 0).where(logits > _MASKED, 0).flatten().tolist()
+
+
 def describe(judge: Judge, clean: Clean, examples: bool) -> dict[str, Any]:
     classifier = judge.classifier
     device = classifier.device or torch.device("cpu")
@@ -47,6 +57,7 @@ def describe(judge: Judge, clean: Clean, examples: bool) -> dict[str, Any]:
         "samples": len(clean.correct),
         "shape": list(clean.shape),
         "classes": clean.facts.output[0],
+        "random": clean.facts.random,
         "space": classifier.data,
         "seed": judge.seed,
         "precision": judge.precision,
@@ -55,16 +66,15 @@ def describe(judge: Judge, clean: Clean, examples: bool) -> dict[str, Any]:
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "backend": current_backend(),
         **{package: _version(package) for package in ("fastrobust", "torch", "pyautoattack")},
-        # The same weights can serve another architecture.
-        "response": clean.gaps[:_WITNESSES, 0].nan_to_num(0, 0, 0).tolist(),
+        "response": _response(judge, clean),
     }
 
 
-def check_same(stored: Report, protocol: dict[str, Any], clean: Clean, out: Path) -> None:
-    causes = [cause for key, cause in _BINDING.items() if stored.protocol.get(key) != protocol[key]]
-    if not causes and clean.facts.independent and not clean.facts.random:
-        then, now = (torch.tensor(p["response"]) for p in (stored.protocol, protocol))
-        if (then - now).abs().max() > 0.02 * then.abs().max():
+def check_same(stored: dict[str, Any], protocol: dict[str, Any], out: Path) -> None:
+    causes = [cause for key, cause in _BINDING.items() if stored.get(key) != protocol[key]]
+    if not causes:
+        then, now = (torch.tensor(p["response"]) for p in (stored, protocol))
+        if then.shape != now.shape or (then - now).abs().max() > _TOLERANCE * then.abs().max():
             causes.append("a model that gave other outputs")
     if causes:
         raise ValueError(

@@ -67,6 +67,7 @@ class Report:
         members: The names in each group.
         protocol: The settings and versions, and digests of the weights and the data.
         doubts: The warnings that are about the model, and not about one threat.
+        pending: The names that an interrupted evaluation had yet to finish.
     """
 
     correct: Tensor
@@ -74,6 +75,7 @@ class Report:
     members: dict[str, list[str]] = field(default_factory=dict)
     protocol: dict[str, Any] = field(default_factory=dict)
     doubts: list[str] = field(default_factory=list)
+    pending: list[str] = field(default_factory=list)
 
     HEADER = "", "accuracy", "correct", "95% interval"
 
@@ -112,10 +114,15 @@ class Report:
         }
 
     @property
+    def _general(self) -> list[str]:
+        unfinished = f"The evaluation was interrupted before {self.pending}, so no union has them."
+        return self.doubts + [unfinished] * bool(self.pending)
+
+    @property
     def warnings(self) -> list[str]:
         """Reasons to doubt a figure."""
         own = ((name, text) for name, column in self.columns.items() for text in column.warnings)
-        return [*self.doubts, *(f"Under {name!r}, {text}" for name, text in own)]
+        return [*self._general, *(f"Under {name!r}, {text}" for name, text in own)]
 
     @property
     def _bounded(self) -> list[str]:
@@ -124,6 +131,11 @@ class Report:
     @property
     def union(self) -> float:
         """The share of samples that withstand every attack that keeps to a radius."""
+        if (self.columns or self.pending) and not self._bounded:
+            raise ValueError(
+                "No finished attack here keeps to a radius, so there is no union. For an unbounded "
+                "one, use accuracy[name] or union_of(name)."
+            )
         return _fraction(self._survivors(self._bounded))
 
     @property
@@ -180,7 +192,8 @@ class Report:
             parts += ["", listed, "", "A stronger attack can only lower these accuracies."]
         return "\n".join([*parts, *(f"Warning: {warning}" for warning in self.warnings)])
 
-    def _data(self) -> dict[str, Any]:
+    def data(self) -> dict[str, Any]:
+        """What `to_json` writes."""
         table = [
             {
                 "name": line.name,
@@ -198,6 +211,7 @@ class Report:
             "warnings": self.warnings,
             "protocol": self.protocol,
             "doubts": self.doubts,
+            "pending": self.pending,
             "members": self.members,
             "correct": self.correct.int().tolist(),
             "columns": {name: storage.column_data(column) for name, column in self.columns.items()},
@@ -205,7 +219,7 @@ class Report:
 
     def save(self, folder: str | os.PathLike) -> None:
         """Write it all, examples included, in place of any report that is in the folder."""
-        storage.save(Path(folder), self._data(), self.columns)
+        storage.save(Path(folder), self.data(), self.columns, {})
 
     @classmethod
     def load(cls, folder: str | os.PathLike, *, examples: bool = True) -> "Report":
@@ -214,7 +228,9 @@ class Report:
 
     def to_json(self, path: Where = None) -> str:
         """All but the images. Like the other exports, it writes the text too if given a path."""
-        return storage.written(json.dumps(self._data()), path)
+        if path is not None and storage.is_index(Path(path)):
+            raise ValueError(f"{path} is the index of a saved report. Use another file, or save().")
+        return storage.written(json.dumps(self.data()), path)
 
     def to_csv(self, path: Where = None) -> str:
         header = (
@@ -232,14 +248,18 @@ class Report:
         for line in self.lines():
             names = {"threat": [line.name], "group": self.members.get(line.name, [])}
             involved = names.get(line.kind, self._bounded * (line.kind == "union"))
-            doubts = [*self.doubts, *(w for name in involved for w in self.columns[name].warnings)]
+            doubts = [
+                *self._general,
+                *(w for name in involved for w in self.columns[name].warnings),
+            ]
             method = self.attacks[line.name] if line.kind == "threat" else ""
             figures = line.accuracy, line.correct, len(self.correct), *line.interval
             rows.append([line.name, line.kind, *figures, method, " ".join(doubts)])
         return storage.written(format_csv(header, rows), path)
 
     def to_latex(self, path: Where = None) -> str:
-        notes = [f"Warning: {warning}" for warning in self.warnings]
+        notes = [f"{name}: {method}." for name, method in self.attacks.items()]
+        notes += [f"Warning: {warning}" for warning in self.warnings]
         text = format_latex(self.HEADER, [line.cells() for line in self.lines()], notes)
         return storage.written(text, path)
 

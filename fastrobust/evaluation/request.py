@@ -1,16 +1,31 @@
 """Checks the threats and groups that an evaluation is asked for, before any work starts."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
+from functools import partial
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+import numpy as np
+from torch import Tensor, nn
+
 from fastrobust.attacks.configured import Adversary, Configured
+from fastrobust.attacks.foreign import Attack
 from fastrobust.checks import check_choice
+from fastrobust.engine.inputs import as_tensor
+from fastrobust.evaluation.storage import digest
 from fastrobust.threats.base import check_threat_type
 from fastrobust.threats.lp import is_fused
 
 Attacks = Adversary | Sequence[Adversary] | Mapping[str, Adversary]
 Groups = Mapping[str, Sequence[str]]
+
+
+_DEPTH = 5
+
+
+def _placeless(text: str) -> str:
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", text)
 
 
 def text_of(attack: Adversary) -> str:
@@ -20,7 +35,36 @@ def text_of(attack: Adversary) -> str:
         text = f"{type(attack).__name__}({', '.join(f'{k}={v!r}' for k, v in settings)})"
     else:
         text = repr(attack)
-    return re.sub(r" at 0x[0-9a-fA-F]+", "", text)
+    return _placeless(text)
+
+
+def _settings(value: Any, depth: int) -> list[Any]:
+    """The values that an object's behaviour rests on, as far as they can be seen."""
+    if isinstance(value, Tensor | np.ndarray):
+        return [as_tensor(value)]
+    if isinstance(value, nn.Module):
+        parts = list(value.state_dict().values())
+    elif isinstance(value, FunctionType):
+        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        parts = [value.__code__, value.__defaults__, value.__kwdefaults__, *cells]
+    elif isinstance(value, CodeType):
+        parts = [value.co_code, value.co_names, value.co_consts]
+    elif isinstance(value, partial):
+        parts = [value.func, value.args, value.keywords]
+    elif isinstance(value, Mapping | list | tuple):
+        parts = list(value.items() if isinstance(value, Mapping) else value)
+    elif hasattr(value, "__dict__") and not isinstance(value, type | ModuleType):
+        parts = [type(value).__qualname__, *vars(value).values()]
+    else:
+        return [_placeless(repr(sorted(value, key=repr) if isinstance(value, Set) else value))]
+    return [item for part in parts for item in _settings(part, depth - 1)] if depth else []
+
+
+def fingerprint(attack: Adversary) -> str:
+    """A digest of a user's threats and functions, whose repr may leave their settings out."""
+    threats = attack.threats if isinstance(attack, Configured) else [attack]
+    foreign = [attack.fn] if isinstance(attack, Attack) else [t for t in threats if not is_fused(t)]
+    return digest(*_settings(foreign, _DEPTH)) if foreign else ""
 
 
 def ball_of(attack: Adversary) -> tuple[str, float] | None:

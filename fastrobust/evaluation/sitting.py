@@ -1,9 +1,9 @@
 """One call's work on a report: which columns to run, from what start, and when to save."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -13,12 +13,11 @@ from fastrobust.attacks.configured import Adversary, Configured
 from fastrobust.engine import state
 from fastrobust.engine.network import averaged, repeated
 from fastrobust.engine.survey import forget_surveys
-from fastrobust.evaluation import protocol
+from fastrobust.evaluation import protocol, storage
 from fastrobust.evaluation.column import MISCLASSIFIED, SKIPPED, STANDING, Column
 from fastrobust.evaluation.judge import GRADIENT_DRAWS, Clean, Judge
 from fastrobust.evaluation.report import Report
-from fastrobust.evaluation.request import ball_of, is_bounded, text_of
-from fastrobust.evaluation.storage import Journal
+from fastrobust.evaluation.request import ball_of, fingerprint, is_bounded, text_of
 from fastrobust.evaluation.suites import run_suite, suite_for
 from fastrobust.evaluation.trial import Trial
 
@@ -66,73 +65,70 @@ class _Sitting:
     options: Options
     report: Report
     bar: tqdm
+    files: dict[Hashable, str] = field(default_factory=dict)
 
-    def blank(self, attack: Adversary, after: list[str]) -> Column:
-        codes = torch.where(self.report.correct, STANDING, MISCLASSIFIED).short()
+    def save(self) -> None:
+        if self.options.out:
+            storage.save(self.options.out, self.report.data(), self.report.columns, self.files)
+
+    def begin(self, attack: Adversary, stored: Column | None, after: list[str]) -> Column:
+        """A column to work on. Its images are the stored ones: only what stands gets a new one."""
+        if stored:
+            column = copy.deepcopy(replace(stored, examples=None))
+            column.examples = stored.examples
+            if set(stored.after) <= set(after):
+                return column
+            # It skipped samples that count now. Its breaks hold, but its suites must run again.
+            column.broken_by[column.broken_by == SKIPPED], column.suites = STANDING, []
+        else:
+            codes = torch.where(self.report.correct, STANDING, MISCLASSIFIED).short()
+            facts = ball_of(attack), is_bounded(attack), fingerprint(attack)
+            column = Column(text_of(attack), codes, *facts)
+            if self.options.examples:
+                shape = len(codes), *self.clean.shape
+                column.examples = torch.empty(shape, dtype=torch.float32, device="cpu")
+                for rows, x, _ in self.judge.batches(torch.ones_like(self.report.correct)):
+                    column.examples[rows] = self.judge.classifier.from_pixels(x).cpu()
+        column.after = after
         for other in after:
-            codes[(codes == STANDING) & ~self.report.columns[other].standing] = SKIPPED
-        column = Column(text_of(attack), codes, ball_of(attack), is_bounded(attack), after=after)
-        if self.options.examples:
-            column.examples = torch.empty(
-                len(codes), *self.clean.shape, dtype=torch.float32, device="cpu"
-            )
-            for rows, x, _ in self.judge.batches(torch.ones_like(self.report.correct)):
-                column.examples[rows] = self.judge.classifier.from_pixels(x).cpu()
+            column.broken_by[column.standing & ~self.report.columns[other].standing] = SKIPPED
         return column
 
-    def inherit(self, trial: Trial, name: str) -> None:
-        """A break within a ball is also one within any ball of that norm that is no smaller."""
-        mine = trial.column
-        for other_name, other in self.report.columns.items():
-            if mine.ball and other.ball and other_name != name:
-                fits = other.ball[0] == mine.ball[0] and other.ball[1] <= mine.ball[1]
-                rows = (mine.standing & (other.broken_by >= 0) & fits).nonzero()[:, 0]
-                if len(rows):
-                    trial.fell(f"as under {other_name}", rows)
-                    if mine.examples is not None and other.examples is not None:
-                        mine.examples[rows] = other.examples[rows]
-
     def fill(self, name: str, attack: Adversary, earlier: list[str]) -> None:
-        options, stored = self.options, self.report.columns.get(name)
-        suite, after = (
-            suite_for(attack, options.suite),
-            earlier * (options.union_only and is_bounded(attack)),
-        )
-        if stored and not set(stored.after) <= set(after):
-            stored = None  # It skipped samples that count now.
-        # The stored images are shared: only a sample that stands can get a new one.
-        column = (
-            copy.deepcopy(replace(stored, examples=None)) if stored else self.blank(attack, after)
-        )
-        column.examples = stored.examples if stored else column.examples
+        options, columns = self.options, self.report.columns
+        suite, stored = suite_for(attack, options.suite), columns.get(name)
+        column = self.begin(attack, stored, earlier * (options.union_only and is_bounded(attack)))
+        for other in columns if suite else ():
+            column.inherit(other, columns[other])
         trial = Trial(self.judge, self.clean, attack, column, self.bar)
-        if suite:
-            self.inherit(trial, name)
-        due = suite not in column.suites if suite else not stored
-        trial.journal = Journal(
-            options.out, repr((name, column.attack, column.ball, suite)), column.standing
-        )
-        if due:
+        task = repr((name, column.attack, column.ball, column.fingerprint, suite))
+        trial.journal = storage.Journal(options.out, task, column.standing)
+        if suite not in column.suites if suite else not stored or stored.after != column.after:
             self.bar.set_description(name if name.isprintable() else repr(name), refresh=False)
             batches = -(-len(self.judge.source) // self.judge.batch_size)
             with repeated(batches * (_SUITE_RUNS if suite else getattr(attack, "restarts", 1))):
                 run_suite(trial, suite)
             column.suites += [suite] if suite else []
-        if due or (stored and not torch.equal(column.broken_by, stored.broken_by)):
-            column.gallery = trial.gallery()
-            self.report.columns[name] = column
-            if options.out:
-                self.report.save(options.out)
+            column.gallery, columns[name] = trial.gallery(), column
+            for wider in columns.values():
+                if wider.suites:
+                    wider.inherit(name, column)
+            self.report.pending[:] = [other for other in self.report.pending if other != name]
+            self.save()
         trial.journal.discard()
 
 
 def _check_names(stored: Report, attacks: Mapping[str, Adversary], out: Path) -> None:
     for name, attack in attacks.items():
-        column = stored.columns.get(name)
-        if column and (column.attack, column.ball) != (text_of(attack), ball_of(attack)):
+        column, now = (
+            stored.columns.get(name),
+            (text_of(attack), ball_of(attack), fingerprint(attack)),
+        )
+        if column and (column.attack, column.ball, column.fingerprint) != now:
+            change = "has other code or settings" if column.attack == now[0] else f"is {now[0]}"
             raise ValueError(
-                f"In {out}, {name!r} is {column.attack}, but now it is {text_of(attack)}. The "
-                "folder is unchanged. Use another name, or another folder."
+                f"In {out}, {name!r} is {column.attack}, but now it {change}. The folder is "
+                "unchanged. Use another name, or another folder."
             )
 
 
@@ -144,27 +140,25 @@ def measure(
     stored: Report | None = None,
 ) -> Report:
     """`evaluate`, on checked arguments and without issuing the warnings."""
-    with (
-        evaluating(judge),
-        tqdm(unit="image", leave=False, disable=None if options.verbose else True) as bar,
-    ):
+    quiet = None if options.verbose else True
+    with evaluating(judge), tqdm(unit="image", leave=False, disable=quiet) as bar:
         clean = judge.clean()
-        report = Report(
-            clean.correct, {}, {}, protocol.describe(judge, clean, options.examples), clean.doubts()
-        )
+        settings = protocol.describe(judge, clean, options.examples)
+        report = stored or Report(clean.correct, {}, {}, settings, clean.doubts())
         if stored and options.out:
-            protocol.check_same(stored, report.protocol, clean, options.out)
+            protocol.check_same(stored.protocol, settings, options.out)
             _check_names(stored, attacks, options.out)
-            report = stored
-        elif options.out:
-            report.save(options.out)
+        report.pending.extend(n for n in attacks if n not in [*report.columns, *report.pending])
         sitting, earlier = _Sitting(judge, clean, options, report, bar), list[str]()
+        sitting.save()
         for name in _ordered(attacks):
             sitting.fill(name, attacks[name], earlier)
             earlier += [name] * is_bounded(attacks[name])
-    wanted = {name: report.columns[name] for name in attacks}
-    if options.out:
-        replace(
-            report, columns=wanted | report.columns, members=report.members | (members or {})
-        ).save(options.out)
-    return replace(report, columns=wanted, members=members or {})
+    wanted, groups = (
+        {name: report.columns[name] for name in attacks},
+        report.members | (members or {}),
+    )
+    named = {group: names for group, names in groups.items() if group not in report.columns}
+    sitting.report = replace(report, columns=wanted | report.columns, members=named)
+    sitting.save()
+    return replace(report, columns=wanted, members=members or {}, pending=[])

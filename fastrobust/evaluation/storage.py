@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, fields
 from pathlib import Path
@@ -108,17 +108,30 @@ def _images(column: Column) -> dict[str, Tensor]:
     return images | (column.gallery._asdict() if column.gallery else {})
 
 
-def save(folder: Path, data: dict[str, Any], columns: Mapping[str, Column]) -> None:
-    """Files of images are named by their content, so the index switches to new ones at a stroke."""
+def is_index(path: Path) -> bool:
+    """Whether `save` wrote this file, which starts with a mark that an export lacks."""
+    return path.name == INDEX and path.is_file() and path.read_bytes().startswith(b'{"saved"')
+
+
+def save(
+    folder: Path, data: dict[str, Any], columns: Mapping[str, Column], files: dict[Hashable, str]
+) -> None:
+    """Files of images are named by their content, so the index switches to new ones at a stroke.
+
+    Args:
+        files: Remembers those names, so that a run of saves digests each column's images once.
+    """
     index = folder / INDEX
     if index.exists():
         _index(folder)  # Someone else's file is not ours to replace.
     for name, column in columns.items():
         if images := _images(column):
-            file = data["columns"][name]["images"] = f"images-{digest(*images.values())[:16]}.npz"
-            if not zipfile.is_zipfile(folder / file):
-                write_tensors(folder / file, images)
-    written(json.dumps(data, allow_nan=False), index)
+            if (key := (name, repr(column.stages))) not in files:
+                files[key] = f"images-{digest(*images.values())[:16]}.npz"
+            data["columns"][name]["images"] = files[key]
+            if not zipfile.is_zipfile(folder / files[key]):
+                write_tensors(folder / files[key], images)
+    written(json.dumps({"saved": True} | data, allow_nan=False), index)
     used = {column.get("images") for column in data["columns"].values()}
     for path in folder.glob(f"images-{'[0-9a-f]' * 16}.npz"):
         if path.name not in used:
@@ -158,12 +171,13 @@ def _column(folder: Path, data: dict[str, Any], examples: bool) -> Column:
     )
 
 
-def load(path: Path, examples: bool) -> tuple[Tensor, dict[str, Column], Any, Any, Any]:
+@torch.inference_mode(False)
+def load(path: Path, examples: bool) -> tuple[Tensor, dict[str, Column], Any, Any, Any, Any]:
     """The fields of a report, in order."""
     data, folder = _index(path), path.parent if path.is_file() else path
     try:
         columns = {name: _column(folder, each, examples) for name, each in data["columns"].items()}
         correct = torch.tensor(data["correct"], dtype=torch.bool, device="cpu")
-        return correct, columns, data["members"], data["protocol"], data["doubts"]
+        return correct, columns, data["members"], data["protocol"], data["doubts"], data["pending"]
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"The report in {path} is damaged or was edited: {error!r}.") from None

@@ -6,13 +6,12 @@ from fastrobust.attacks.autoattack import AutoAttack, members
 from fastrobust.attacks.blind import Blind
 from fastrobust.attacks.configured import Adversary, Configured
 from fastrobust.attacks.job import Job
-from fastrobust.evaluation.fast import run_fast
+from fastrobust.evaluation.fast import FALLEN_SHARE, run_fast
 from fastrobust.evaluation.trial import Trial
 from fastrobust.threats import Threat
 from fastrobust.threats.lp import is_fused
 
 SUITES = ("fast", "autoattack")
-_SQUARE_SHARE = 0.002  # AutoAttack's own threshold for doubting its gradients.
 _QUERIES = 1000
 
 
@@ -28,18 +27,19 @@ def _run_autoattack(trial: Trial, threat: Threat) -> None:
     listed, notes = members(threat, trial.clean.shape, facts.output[0], facts.random)
     column.notes += notes
     for member in listed:
-        trial.stage(member.name)
+        column.stage(member.name)
         trial.run(member.name, member, exact=True)
     column.warnings += [f"AutoAttack says: {message}" for message in trial.messages]
-    if "square" in (member.name for member in listed):
-        if (broken := trial.stage("square").broken) > _SQUARE_SHARE * len(trial.standing):
-            column.warnings.append(
-                f"AutoAttack's square broke {broken} images that its gradients had not. That is a "
-                "sign of masked gradients, so this accuracy may be too high."
-            )
-    elif not facts.random:
+    blind = "square"
+    if not facts.random and listed[-1].name != blind:
         column.notes.append("this library's search without gradients stood in for it")
-        trial.run("without gradients", Blind(threat, _QUERIES), exact=True)
+        trial.run(blind := "stand-in for square", Blind(threat, _QUERIES), exact=True)
+    broken = sum(stage.broken for stage in column.stages if stage.name == blind)
+    if broken > FALLEN_SHARE * len(trial.standing):
+        column.warnings.append(
+            f"AutoAttack's {blind} broke {broken} images that its gradients had not. That is a "
+            "sign of masked gradients, so this accuracy may be too high."
+        )
 
 
 def _cover_dead_gradients(trial: Trial, threats: list[Threat]) -> None:

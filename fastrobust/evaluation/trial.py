@@ -12,7 +12,7 @@ from fastrobust.attacks.configured import Adversary, Configured
 from fastrobust.attacks.driver import search
 from fastrobust.attacks.job import Search
 from fastrobust.engine import state, tally
-from fastrobust.evaluation.column import Column, Gallery, Stage
+from fastrobust.evaluation.column import Column, Gallery
 from fastrobust.evaluation.judge import GRADIENT_DRAWS, Clean, Judge
 from fastrobust.evaluation.storage import Journal
 
@@ -55,18 +55,8 @@ class Trial:
     def standing(self) -> Tensor:
         return self.column.standing
 
-    def stage(self, name: str) -> Stage:
-        if name not in (stage.name for stage in self.column.stages):
-            self.column.stages.append(Stage(name))
-        return next(stage for stage in self.column.stages if stage.name == name)
-
-    def fell(self, name: str, rows: Tensor) -> None:
-        stage = self.stage(name)
-        stage.broken += len(rows)
-        self.column.broken_by[rows] = self.column.stages.index(stage)
-
     def _spend(self, name: str, forward: int, backward: int) -> None:
-        stage = self.stage(name)
+        stage = self.column.stage(name)
         stage.forward, stage.backward = stage.forward + forward, stage.backward + backward
 
     @contextmanager
@@ -127,7 +117,7 @@ class Trial:
         def settle(result: _Result) -> None:
             due[result.rows], scores[result.rows] = False, result.score
             self.moved[result.rows] |= result.moved
-            self.fell(name, result.rows[result.broken])
+            self.column.fell(name, result.rows[result.broken])
             self.messages |= dict.fromkeys(bytes(result.log.tolist()).decode().splitlines())
             self._spend(name, *result.passes.tolist())
             if self.column.examples is not None:

@@ -41,6 +41,8 @@ def test_an_unbounded_attack_joins_a_union_only_when_named():
     model, x = smooth(), interior(20, 48)
     report = fr.evaluate(model, (x, model(x).argmax(1)), {"l2": fr.L2(0.01), "cw2": fr.CW2()})
     assert report.union == report.accuracy["l2"] > report.union_of("l2", "cw2") == 0
+    with pytest.raises(ValueError, match="there is no union"):
+        _ = fr.evaluate(model, (x, model(x).argmax(1)), fr.CW2(steps=2)).union
 
 
 @pytest.mark.parametrize(

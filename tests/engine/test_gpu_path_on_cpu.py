@@ -75,6 +75,7 @@ def recorded(monkeypatch):
     """Send CPU searches through the graph cache, with `Recorder` as the graph."""
     from fastrobust.ops import cpu
 
+    fr.explain(small_resnet(), saturated(2, 3, 8, 8))  # Dynamo must first see the real torch.cuda.
     made, launch, make_plan = [], cpu._launch, plan._make_plan
 
     @contextmanager

@@ -34,6 +34,8 @@ def test_a_saved_report_loads_whole_and_its_examples_give_the_same_verdicts(case
     assert (loaded.to_json(), loaded.to_html()) == (report.to_json(), report.to_html())
     for name, verdicts in loaded.robust.items():
         assert torch.equal(model(loaded.examples[name]).argmax(1) == y, verdicts)
+    with pytest.raises(ValueError, match="index of a saved report"):
+        report.to_json(tmp_path / "new" / "folder" / "report.json")
     report.to_json(tmp_path / "alone.json")
     assert str(fr.Report.load(tmp_path / "alone.json")) == str(report)
 
@@ -94,6 +96,7 @@ def test_json_and_csv_hold_the_table(case):
 def test_names_stay_text_in_latex(case):
     latex = case[2].to_latex()
     assert r"50\% \& \$\_\{ü\}\textbackslash{}\textbackslash{}input\{a\}" in latex
+    assert "the fast suite" in latex
     assert latex.count(r" \\") == 7
     assert r"mind \textless{}this\textgreater{}." in latex
 

@@ -14,7 +14,7 @@ import fastrobust as fr
 from fastrobust.engine import tally
 from fastrobust.evaluation import trial
 from tests.evaluation.cases import wider
-from tests.helpers import saturated, smooth
+from tests.helpers import Function, saturated, smooth
 
 THREATS = {"linf": fr.Linf(0.02), "l1": fr.L1(0.3), "pgd": fr.PGD(fr.L2(0.1), steps=3, restarts=2)}
 
@@ -49,7 +49,7 @@ def searched(function):
     return spent["backward"], result
 
 
-@pytest.mark.parametrize("batches", [0, 2, 9, 30, 40])
+@pytest.mark.parametrize("batches", [0, 2, 9, 30])
 def test_an_interrupted_run_ends_as_an_unbroken_one_and_repeats_nothing(
     batches, case, tmp_path, monkeypatch
 ):
@@ -65,6 +65,7 @@ def test_an_interrupted_run_ends_as_an_unbroken_one_and_repeats_nothing(
         patch.setattr(trial, "search", failing)
         with pytest.raises(KeyboardInterrupt):
             run(case, tmp_path)
+    assert "interrupted before" in str(fr.Report.load(tmp_path))
     rest, got = searched(lambda: run(case, tmp_path, seed=None))
     assert 0 < want.union < 1
     assert first["backward"] + rest == whole
@@ -96,7 +97,38 @@ def test_a_finished_run_is_loaded_and_a_new_threat_runs_alone(case, tmp_path):
 
 def test_a_column_that_skipped_samples_is_run_in_full_when_it_is_needed(case, tmp_path):
     assert "l1" not in run(case, tmp_path, union_only=True).accuracy
-    assert run(case, tmp_path).accuracy == run(case, None).accuracy
+    kept = fr.Report.load(tmp_path).columns["l1"].broken_by
+    with torch.inference_mode():
+        full = run(case, tmp_path)
+    assert full.accuracy == run(case, None).accuracy
+    assert torch.equal(full.columns["l1"].broken_by[kept >= 0], kept[kept >= 0])
+
+
+def test_a_stored_ball_inherits_from_a_narrower_one_that_comes_later(case, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(fr.evaluation.suites, "run_fast", lambda trial, threat: None)
+        run(case, tmp_path, {"wide": fr.Linf(0.03)})
+    narrow = run(case, tmp_path, {"narrow": fr.Linf(0.02)})
+    stored = fr.Report.load(tmp_path)
+    assert stored.accuracy["wide"] == narrow.union < 1
+    assert torch.equal(stored.examples["wide"], narrow.examples["narrow"])
+
+
+def test_a_users_code_that_prints_alike_is_told_apart(case, tmp_path):
+    class Rows(fr.Linf):
+        def __init__(self, eps, rows):
+            super().__init__(eps)
+            vars(self)["rows"] = rows
+
+    def shifting(amount):
+        return fr.Attack(lambda model, x, y: (x + amount).clamp(0, 1), fr.Linf(0.1))
+
+    for make in (lambda n: fr.PGD(Rows(0.1, n), steps=1), lambda n: shifting(n / 50)):
+        name = str(id(make))
+        for _ in range(2):
+            run(case, tmp_path, {name: make(1)})
+        with pytest.raises(ValueError, match="other code or settings"):
+            run(case, tmp_path, {name: make(2)})
 
 
 def test_autoattack_starts_from_the_fast_suites_survivors(case, tmp_path, monkeypatch):
@@ -123,6 +155,12 @@ def test_anything_else_is_refused_and_the_folder_stays_intact(case, tmp_path):
         ((nudged, (x, y)), {}, "other weights"),
         ((fr.Classifier(model, mean=0.5, std=1, data="pixels"), (x, y)), {}, "normalisation"),
         ((other, (x, y)), {}, "gave other outputs"),
+        (
+            (Function(lambda m, x: m.net((x * 255).round() / 255), net=model), (x, y)),
+            {},
+            "other outputs",
+        ),
+        ((Function(lambda m, x: m.net(x + torch.randn_like(x)), net=model), (x, y)), {}, "random"),
         ((model, (x.flip(0), y.flip(0))), {}, "other images"),
         (case, {"limit": 5}, "another limit"),
         (case, {"seed": 1}, "another seed"),

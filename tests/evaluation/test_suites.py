@@ -47,6 +47,58 @@ def test_masking_gets_a_warning_and_nearly_the_right_answer(ball, mask):
     assert report.union <= robust.float().mean() + 0.15
 
 
+def test_masking_late_in_the_data_set_is_found():
+    inner, (x, y), threat, robust = linear_case(2, BALLS[0], count=200)
+    x = torch.cat([x, (torch.arange(200)[:, None] >= 140).float()], 1)
+
+    def logits(m, z):  # The last samples get a gradient that is only noise.
+        pixels, offset = z[:, :-1], z[:, :-1] - z[:, :-1].detach()
+        return m.inner(torch.where(z[:, -1:] > 0.5, pixels.detach() + offset.flip(1), pixels))
+
+    with pytest.warns(UserWarning, match="masked gradients"):
+        report = fr.evaluate(Function(logits, inner=inner), (x, y), {"t": threat})
+    assert report.robust["t"].sum() <= robust.sum() + 2
+
+
+@pytest.mark.parametrize("factor", [0.1, 1])
+@pytest.mark.filterwarnings("error")
+def test_16_bit_searches_raise_no_false_alarm(factor):
+    model, samples, threat, robust = linear_case(10, BALLS[0])
+    report = fr.evaluate(model, samples, {"t": wider(threat, factor)}, precision="bf16")
+    assert factor < 1 or torch.equal(report.robust["t"], robust)
+
+
+def test_a_users_threat_finds_an_unlikely_class_that_is_near():
+    class Cube(fr.Linf):
+        pass
+
+    weight, x = 0.1 * torch.randn(100, 64), interior(5, 64)
+    weight[99] *= 100
+    bias = -weight.sum(1) / 2 + 3 * (torch.arange(100) == 0) - 12 * (torch.arange(100) == 99)
+    report = fr.evaluate(linear(weight, bias), (x, [0] * 5), Cube(0.05))
+    assert (report.clean, report.union) == (1, 0)
+
+
+def test_a_threat_without_a_gradient_is_searched_blind():
+    class Coarse(Tint):
+        def render(self, shift, x):
+            return (super().render(shift, x) * 255).byte() / 255
+
+    model, x = linear(torch.tensor([[0.0], [1]]), torch.tensor([0.6, 0])), interior(4, 1, 1, 1)
+    with pytest.warns(UserWarning, match="never had a usable gradient"):
+        assert (
+            fr.evaluate(model, (x, [0] * 4), fr.PGD(Coarse(0.2), steps=1, random_start=False)).union
+            == 0
+        )
+
+
+def test_a_model_that_flips_a_coin_is_known_to_be_random():
+    inner, samples, *_ = linear_case(3, BALLS[0])
+    model = Function(lambda m, x: m.inner(x.flip(1) if torch.rand(()) < 0.1 else x), inner=inner)
+    with pytest.warns(UserWarning, match="random"):
+        assert fr.evaluate(model, samples, []).clean == 0.95
+
+
 @pytest.fixture
 def brief(monkeypatch):
     """AutoAttack with few steps and queries, which a linear model needs no more of."""
@@ -153,6 +205,15 @@ def test_the_fast_suite_escalates_and_matches_autoattack_where_they_are_not(shar
     with pytest.warns(UserWarning, match="masked gradients"):
         ours, theirs = stored_case(shared, "lenet-linf", norm, 40)
     assert ours <= theirs + 1
+
+
+def test_masking_is_found_at_a_small_radius_too(shared):
+    x, y = (t[40:120] for t in shared[0].load("mnist", "test"))
+    with pytest.warns(UserWarning, match="masked gradients"):
+        report = fr.evaluate(shared[1].load("lenet-linf"), (x, y), {"t": fr.L1(1)}, seed=0)
+    assert not report.robust["t"][
+        [45 - 40, 80 - 40, 111 - 40]
+    ].any()  # AutoAttack's FAB breaks them.
 
 
 def test_autoattack_matches_its_stored_result(shared):
