@@ -53,18 +53,16 @@ class _Suite:
     def place(self, place: int) -> Tensor:
         return torch.full_like(self.rivals[:, :1], place)
 
-    def ranked(self, rank: int) -> Tensor:
-        """For each sample, the place of its rival of this rank in progress, (N, 1)."""
-        return self.progress.argsort(dim=1, descending=True, stable=True)[:, rank, None]
+    @property
+    def ranked(self) -> Tensor:
+        """The places of each sample's rivals, the one with the most progress first."""
+        return self.progress.argsort(dim=1, descending=True, stable=True)
 
-    def aim(
-        self, name: str, job: Job, place: Tensor, chosen: Tensor | None, exact: bool = False
-    ) -> Tensor:
-        """Run a job against one rival of each sample. Return the progress that it made."""
-        score = self.trial.run(name, job, chosen, self.rivals.gather(1, place)[:, 0], exact)
-        score = (1 + score / self.gaps.gather(1, place)[:, 0]).nan_to_num(0, 0, 0)
-        self.progress.scatter_reduce_(1, place, score[:, None], "amax")
-        return score
+    def aim(self, name: str, job: Job, places: Tensor, chosen: Tensor, exact: bool = False) -> None:
+        """Run a job against the rivals in the chosen places, all as one batch."""
+        score = self.trial.run(name, job, chosen, self.rivals.gather(1, places), exact)
+        progress = (1 + score / self.gaps.gather(1, places)).nan_to_num(0, 0, 0)
+        self.progress.scatter_reduce_(1, places, progress, "amax")
 
     def rank_rivals(self) -> None:
         """Among many classes, the likeliest are not always the nearest."""
@@ -86,31 +84,26 @@ class _Suite:
         self.trial.run("cross-entropy", self.ascent(Misclassify("ce"), 10))
         self.rank_rivals()
         job = self.ascent(_RIVAL, 10 if self.rugged else 3, random_start=not is_fused(self.threat))
-        for place in range(self.rivals.shape[1]):
-            self.aim("screening", job, self.place(place), None)
+        self.aim("screening", job, self.ranked, torch.ones_like(self.rivals, dtype=torch.bool))
 
     def pursue(self) -> None:
         # Each threshold leaves room for the most that longer runs gained on three CIFAR-10 ResNets.
-        steps, worth, near = (50, 0.5, 0.8) if self.rugged else (30, 0.63, 0.87)
-        screened, order = (
-            self.progress.clone(),
-            [self.ranked(n) for n in range(self.rivals.shape[1])],
-        )
-        for rank, place in enumerate(order):
-            chosen = screened.gather(1, place)[:, 0] >= worth if rank else None
-            self.aim("pursuit", self.ascent(_RIVAL, steps), place, chosen)
-        self.finish("near the boundary", near, 3 if self.rugged else 1, self.trial.standing)
+        steps, worth, near = (50, 0.5, (0.8, 0.9, 0.9)) if self.rugged else (30, 0.63, (0.87,))
+        places = self.ranked
+        chosen = self.progress.gather(1, places) >= worth
+        chosen[:, 0] = True
+        self.aim("pursuit", self.ascent(_RIVAL, steps), places, chosen)
+        self.finish("near the boundary", near, self.trial.standing)
 
-    def finish(self, name: str, near: float, restarts: int, among: Tensor) -> None:
-        """Long runs in float32, for the samples with at least this progress."""
-        for _ in range(restarts):
-            for rank in range(min(2, self.rivals.shape[1])):
-                place = self.ranked(rank)
-                chosen = among & (self.progress.gather(1, place)[:, 0] >= near)
-                self.aim(name, self.ascent(_RIVAL, 100), place, chosen, exact=True)
-            self.trial.run(
-                name, self.ascent(Misclassify("ce"), 100), among & (self.best >= near), exact=True
-            )
+    def finish(self, name: str, nears: tuple[float, ...], among: Tensor) -> None:
+        """Long runs in float32. Each of `nears` is the progress that earns one more restart."""
+        steps = 100 if self.rugged else 60
+        near, places = self.gaps.new_tensor(nears), self.ranked[:, :2]
+        chosen = among[:, None, None] & (self.progress.gather(1, places)[:, :, None] >= near)
+        places = places.repeat_interleave(len(nears), 1)
+        self.aim(name, self.ascent(_RIVAL, steps), places, chosen.flatten(1), exact=True)
+        chosen = among[:, None] & (self.best[:, None] >= (1 + near) / 2)
+        self.trial.run(name, self.ascent(Misclassify("ce"), steps), chosen, exact=True)
 
     def blind(self, name: str, queries: int, chosen: Tensor) -> Tensor:
         """Search without gradients. Return the progress against the clean image's nearest rival."""
@@ -127,12 +120,14 @@ class _Suite:
     def _reassess(self, chosen: Tensor) -> None:
         """Before a probe in float32 is held against an ascent in 16 bits, repeat that ascent."""
         if self.trial.judge.precision != "fp32":
-            self.aim("pursuit", self.ascent(_RIVAL, 30), self.ranked(0), chosen, exact=True)
+            self.aim(
+                "pursuit", self.ascent(_RIVAL, 30), self.ranked[:, :1], chosen[:, None], exact=True
+            )
 
     def _probe_least_norm(self) -> tuple[Tensor, str]:
         """The samples that are far nearer to a boundary than their ascents say; a sign, if many."""
         trial, probed = self.trial, self.trial.standing & self.trial.moved
-        nearness = self.nearest("probe of least norm", 20, self.ranked(0), probed)
+        nearness = self.nearest("probe of least norm", 20, self.ranked[:, :1], probed)
         fell = probed & ~trial.standing
         self._reassess(nearness > _MISLED * self.best + _TIED)
         misled = fell | (probed & (nearness > _MISLED * self.best + _TIED))
@@ -148,7 +143,7 @@ class _Suite:
         turns = able.cumsum(0) * min(max(_PROBES, total // 50), total) // total
         probed = able & (turns.diff(prepend=turns[:1] * 0) > 0)
         self._reassess(probed)
-        misled = probed & (self.blind("probe without gradients", 200, probed) > self.best + _TIED)
+        misled = probed & (self.blind("probe without gradients", 100, probed) > self.best + _TIED)
         count, total = int(misled.sum()), int(probed.sum())
         sign = f"on {count} of {total} probed images, a search without gradients beat every ascent"
         return misled, sign * (count >= max(_MANY * total, 1))
@@ -178,7 +173,7 @@ class _Suite:
             wide = self.ascent(Misclassify("margin"), 10)
             size = wide.step_size and self.threat.eps
             trial.run("wide start", replace(wide, steps=100, step_size=size, widen=6.0), sloped)
-        self.finish("restarts", 0.5, 2, sloped)
+        self.finish("restarts", (0.4, 0.5), sloped)
         reached = self.best
         for queries, near in ((300, -torch.inf), (1500, 0.4), (5000, 0.8)):
             chosen = doubted & ((reached >= near) | ~trial.moved)

@@ -10,13 +10,14 @@ from tqdm.auto import tqdm
 
 from fastrobust.attacks.configured import Adversary, Configured
 from fastrobust.attacks.driver import search
-from fastrobust.attacks.job import Search
+from fastrobust.attacks.job import Found, Search
 from fastrobust.engine import state, tally
 from fastrobust.evaluation.column import Column, Gallery
 from fastrobust.evaluation.judge import GRADIENT_DRAWS, Clean, Judge
 from fastrobust.evaluation.storage import Journal
 
 _GALLERY = 6
+_PLACES = 2**32  # Apart by this, a sample's tries draw noise as if they were other samples.
 
 
 class _Result(NamedTuple):
@@ -66,34 +67,64 @@ class Trial:
             yield
         self._spend(name, spent["forward"], spent["backward"])
 
-    def batches(self, chosen: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    @property
+    def _batch_size(self) -> int:
         draws = GRADIENT_DRAWS if self.clean.facts.random else 1  # Each keeps its activations.
-        return self.judge.batches(chosen, -(-self.judge.batch_size // draws))
+        return -(-self.judge.batch_size // draws)
+
+    def batches(self, chosen: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        return self.judge.batches(chosen, self._batch_size)
+
+    def _search(
+        self, job: Search, x: Tensor, y: Tensor, target: Tensor, places: Tensor, exact: bool
+    ) -> Found:
+        """Search, and let the judge say what has succeeded."""
+        judge, attack = self.judge, self.attack
+        with state.exact(x.device) if exact else state.autocast(judge.precision, x.device):
+            seed = (judge.seed + self._runs) % 2**63
+            (found,) = search(judge.classifier, x, [job], seed, y, target.to(x.device), places)
+        check = attack.allows if isinstance(attack, Configured) else attack.check
+        if outside := int((~check(found.parameter[:, 0], x)).sum()):
+            raise ValueError(
+                f"{attack!r} gave {outside} results that fail its own check(). Make its project() "
+                "and check() describe the same set."
+            )
+        stream = (self._runs + 1) * 256 * _PLACES + int(places[0])
+        return found._replace(success=judge.verdict(found.image[:, 0], y, stream)[0])
 
     def _attempt(
-        self, job: Search, rows: Tensor, x: Tensor, y: Tensor, target: Tensor | None, exact: bool
+        self,
+        job: Search,
+        rows: Tensor,
+        x: Tensor,
+        y: Tensor,
+        due: Tensor,
+        target: Tensor,
+        exact: bool,
     ) -> _Result:
-        judge, attack, configured = self.judge, self.attack, isinstance(self.attack, Configured)
-        seed, positions = judge.seed + self._runs, judge.source.positions[rows]
+        """All the tries that are `due` for a batch of samples, themselves in full batches."""
+        score, images = torch.full(due.shape, -torch.inf, device="cpu"), x.clone()
+        moved, broken = torch.zeros(2, len(rows), dtype=torch.bool, device="cpu")
+        configured, positions = (
+            isinstance(self.attack, Configured),
+            self.judge.source.positions[rows],
+        )
         with tally.counting() as spent:
-            with state.exact(x.device) if exact else state.autocast(judge.precision, x.device):
-                target = None if target is None else target[rows].to(x.device)
-                (found,) = search(judge.classifier, x, [job], seed % 2**63, y, target, positions)
-            check = attack.allows if isinstance(attack, Configured) else attack.check
-            if outside := int((~check(found.parameter[:, 0], x)).sum()):
-                raise ValueError(
-                    f"{attack!r} gave {outside} results that fail its own check(). Make its "
-                    "project() and check() describe the same set."
-                )
-            stream = (self._runs + 1) * len(judge.source) + int(rows[0])
-            broken = judge.verdict(found.image[:, 0], y, stream)[0]
+            for pairs in due.T.nonzero().split(self._batch_size):
+                tries, own = pairs.T
+                places = positions[own] + _PLACES * tries
+                found = self._search(job, x[own], y[own], target[own, tries], places, exact)
+                score[own, tries], success = found.score.cpu(), found.success.cpu()
+                moved[own[found.moved.cpu()]] = True
+                for number in tries[success | configured].unique():  # The first break is kept.
+                    new = (tries == number) & (success | configured) & ~broken[own]
+                    images[own[new]], broken[own[new]] = found.image[new, 0], success[new]
         shown = (broken | configured) & (self.column.examples is not None)
-        images = judge.classifier.from_pixels(found.image[shown, 0])
+        kept = self.judge.classifier.from_pixels(images[shown]).cpu()
         passes = torch.tensor([spent["forward"], spent["backward"]], device="cpu")
         lines = "\n".join(getattr(job, "messages", ())).encode()
         log = torch.tensor(list(lines), dtype=torch.uint8, device="cpu")
-        parts = rows, found.score, found.moved, broken, rows[shown.cpu()], images, passes, log
-        return _Result(*(part.cpu() for part in parts))
+        return _Result(rows, score, moved, broken, rows[shown], kept, passes, log)
 
     def run(
         self,
@@ -107,15 +138,21 @@ class Trial:
 
         Args:
             name: Of the stage. Runs may share one.
+            chosen: (N,), or (N, R) for R tries at each sample, each from noise of its own.
+            target: Shaped like `chosen`.
             exact: Search in float32, whatever the evaluation's precision.
         """
-        due = self.standing if chosen is None else self.standing & chosen
-        scores = torch.full(due.shape, -torch.inf, device="cpu")
+        chosen = self.standing if chosen is None else chosen
+        due = self.standing[:, None] & chosen.view(len(chosen), -1)
+        target = (
+            torch.zeros_like(due, dtype=torch.long) if target is None else target.reshape(due.shape)
+        )
+        scores, left = torch.full(due.shape, -torch.inf, device="cpu"), due.any(1)
         self._bar.set_postfix_str(name, refresh=False)
-        self._bar.reset(int(due.sum()))
+        self._bar.reset(int(left.sum()))
 
         def settle(result: _Result) -> None:
-            due[result.rows], scores[result.rows] = False, result.score
+            left[result.rows], scores[result.rows] = False, result.score
             self.moved[result.rows] |= result.moved
             self.column.fell(name, result.rows[result.broken])
             self.messages |= dict.fromkeys(bytes(result.log.tolist()).decode().splitlines())
@@ -126,12 +163,12 @@ class Trial:
 
         for done in self.journal.read(self._runs):
             settle(_Result(**done))
-        for rows, x, y in self.batches(due):
-            result = self._attempt(job, rows, x, y, target, exact)
+        for rows, x, y in self.batches(left):
+            result = self._attempt(job, rows, x, y, due[rows], target[rows], exact)
             self.journal.write(self._runs, int(rows[0]), result._asdict())
             settle(result)
         self._runs += 1
-        return scores.nan_to_num(-torch.inf, neginf=-torch.inf)
+        return scores.nan_to_num(-torch.inf, neginf=-torch.inf).view(chosen.shape)
 
     def gallery(self) -> Gallery | None:
         examples, chosen = self.column.examples, self.column.broken_by >= 0

@@ -49,7 +49,7 @@ def searched(function):
     return spent["backward"], result
 
 
-@pytest.mark.parametrize("batches", [0, 2, 9, 30])
+@pytest.mark.parametrize("batches", [0, 2, 9, 25])
 def test_an_interrupted_run_ends_as_an_unbroken_one_and_repeats_nothing(
     batches, case, tmp_path, monkeypatch
 ):
@@ -79,7 +79,7 @@ def test_a_run_killed_in_the_middle_of_a_write_continues(case, tmp_path):
 import os, itertools
 from tests.evaluation.test_resume import make_case, run
 calls = itertools.count()
-os.fsync = lambda file: next(calls) < 20 or (os.ftruncate(file, 9), os.kill(os.getpid(), 9))
+os.fsync = lambda file: next(calls) < 12 or (os.ftruncate(file, 9), os.kill(os.getpid(), 9))
 run(make_case(), {str(tmp_path)!r})
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2])
