@@ -64,10 +64,15 @@ def _contained(messages: list[str], device: torch.device) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Member(Procedure):
-    """One of AutoAttack's attacks. What it logs as warnings gathers in `messages`."""
+    """One of AutoAttack's attacks. What it logs as warnings gathers in `messages`.
+
+    Attributes:
+        seed: AutoAttack's own. Without it, one comes from the search's noise.
+    """
 
     threat: Threat
     name: str
+    seed: int | None = None
     messages: list[str] = field(default_factory=list)
 
     @property
@@ -93,7 +98,8 @@ class Member(Procedure):
     def run(self, network: Network, x: Tensor, y: Tensor, keys: Tensor) -> Found:
         images, margin = x if x.ndim == 4 else x.view(len(x), 1, 1, -1), Misclassify("margin")
         with _contained(self.messages, x.device), as_module(network, x) as model:
-            attack = self._attack(model, network, x, int(keys[0, 0]) % 2**31)
+            seed = int(keys[0, 0]) % 2**31 if self.seed is None else self.seed
+            attack = self._attack(model, network, x, seed)
             z = attack.run_standard_evaluation(images.clone(), y, batch_size=len(x))[0]
             z = z.detach().reshape(x.shape).nan_to_num(0)
 

@@ -28,7 +28,7 @@ def _run_autoattack(trial: Trial, threat: Threat) -> None:
     column.notes += notes
     for member in listed:
         column.stage(member.name)
-        trial.run(member.name, member, exact=True)
+        trial.run(member.name, replace(member, seed=trial.judge.seed), exact=True)
     column.warnings += [f"AutoAttack says: {message}" for message in trial.messages]
     blind = "square"
     if not facts.random and listed[-1].name != blind:
