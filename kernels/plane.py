@@ -5,7 +5,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastrobust.kernels.sweep import L1, L2, finite_or_zero, read, row_options, row_start, sign
+from fastrobust.kernels.sweep import (
+    L1,
+    L2,
+    finite_or_zero,
+    peak_and_length,
+    read,
+    row_options,
+    row_start,
+    sign,
+)
 
 
 @triton.jit
@@ -65,13 +74,8 @@ def plane_kernel(
     z += row_start(row, width)
     move += row_start(row, width)
     normal += row_start(row % normals, width)
-    peak = tl.zeros((BLOCK,), tl.float32)
-    first = 0
-    while first < width:
-        values = finite_or_zero(read(normal, first + tl.arange(0, BLOCK), width))
-        peak = tl.maximum(peak, tl.abs(values))
-        first += BLOCK
-    gap, unit = tl.load(gaps + row), 1 / tl.maximum(tl.max(peak), 2e-38)
+    peak, _ = peak_and_length(normal, width, BLOCK)
+    gap, unit = tl.load(gaps + row), 1 / tl.maximum(peak, 2e-38)
     factor, need = tl.where(gap < 0, -unit, unit), tl.abs(gap) * unit
 
     # Non-negative floats are ordered like their bits, so 31 halvings find the least level exactly.

@@ -10,6 +10,7 @@ from fastrobust.kernels.sweep import (
     LINF,
     box,
     finite_or_zero,
+    peak_and_length,
     read,
     row_options,
     row_start,
@@ -75,22 +76,6 @@ def _smallest(
 
 
 @triton.jit
-def _peak_and_length(
-    v: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """A row's largest finite magnitude, and its l2 length, in doubles to keep tiny squares."""
-    peak = tl.zeros((BLOCK,), tl.float32)
-    squares = tl.zeros((BLOCK,), tl.float64)
-    first = 0
-    while first < width:
-        value = finite_or_zero(read(v, first + tl.arange(0, BLOCK), width))
-        peak = tl.maximum(peak, tl.abs(value))
-        squares += value.to(tl.float64) * value.to(tl.float64)
-        first += BLOCK
-    return tl.max(peak), tl.sqrt(tl.sum(squares))
-
-
-@triton.jit
 def _step_linf(
     z: tl.tensor,
     x: tl.tensor,
@@ -125,7 +110,7 @@ def _step_l2(
     width: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    peak, slope = _peak_and_length(grad, width, BLOCK)
+    peak, slope = peak_and_length(grad, width, BLOCK)
     stride = size / tl.where(slope > 0, slope, 1.0)
     squares = tl.zeros((BLOCK,), tl.float32)
     first = 0
@@ -251,7 +236,7 @@ def pair_kernel(
         tl.store(grad + one + i, gap, mask=i < width)
         first += BLOCK
     tl.debug_barrier()
-    _, length = _peak_and_length(grad + one, width, BLOCK)
+    _, length = peak_and_length(grad + one, width, BLOCK)
     tl.store(distances + row, length.to(tl.float32))
     inverse = 1 / tl.where(length > 0, length, 1.0)
     first = 0

@@ -43,3 +43,19 @@ def box(v: tl.tensor) -> tl.tensor:
 @triton.jit
 def finite_or_zero(v: tl.tensor) -> tl.tensor:
     return tl.where(tl.abs(v) < float("inf"), v, 0.0)
+
+
+@triton.jit
+def peak_and_length(
+    v: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A row's largest finite magnitude, and its l2 length, in doubles to keep tiny squares."""
+    peak = tl.zeros((BLOCK,), tl.float32)
+    squares = tl.zeros((BLOCK,), tl.float64)
+    first = 0
+    while first < width:
+        value = finite_or_zero(read(v, first + tl.arange(0, BLOCK), width))
+        peak = tl.maximum(peak, tl.abs(value))
+        squares += value.to(tl.float64) * value.to(tl.float64)
+        first += BLOCK
+    return tl.max(peak), tl.sqrt(tl.sum(squares))

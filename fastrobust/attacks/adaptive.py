@@ -4,7 +4,6 @@ They are from Croce and Hein: 2020 for l-infinity and l2, and 2021 for l1.
 """
 
 import itertools
-from collections.abc import Hashable
 from dataclasses import dataclass
 
 import torch
@@ -148,10 +147,6 @@ class Adaptive(Rule):
     def wide_steps(self) -> int:
         phased = isinstance(self.threat, L1) and self.steps >= _PHASED_STEPS
         return self.steps * 6 // 10 if phased else 0
-
-    @property
-    def structure(self) -> Hashable:
-        return super().structure, type(self.threat)
 
     def size(self, step: int) -> float:
         default = self.threat.eps * (1 if isinstance(self.threat, L1) else 2)

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastrobust.attacks.configured import Configured
-from fastrobust.attacks.goals import Goal, Misclassify
+from fastrobust.attacks.configured import Standalone
+from fastrobust.attacks.goals import Misclassify
 from fastrobust.attacks.job import Found, Procedure
 from fastrobust.engine import state
 from fastrobust.engine.accelerated import as_module
@@ -136,7 +136,7 @@ def members(
 
 
 @dataclass(frozen=True, repr=False)
-class AutoAttack(Configured, Procedure):
+class AutoAttack(Standalone):
     """Standard AutoAttack in an lp ball, always in float32. An unbroken image comes back clean."""
 
     threat: Threat
@@ -151,10 +151,6 @@ class AutoAttack(Configured, Procedure):
     @property
     def passes(self) -> int:
         return 1000
-
-    def job(self, goal: Goal | None = None) -> Procedure:
-        self._refuse(goal)
-        return self
 
     def run(self, network: Network, x: Tensor, y: Tensor, keys: Tensor) -> Found:
         facts, standing = network.facts, torch.ones_like(y, dtype=torch.bool)

@@ -4,7 +4,6 @@ It jumps to where the linearised boundary would be, however far, and then works 
 clean image. So it crosses flat regions in which an ascent finds nothing.
 """
 
-from collections.abc import Hashable
 from dataclasses import dataclass
 
 import torch
@@ -62,10 +61,6 @@ class _Boundary(Lanes):
 @dataclass(frozen=True)
 class Nearest(Rule):
     """Its goal must be a margin. It starts at the clean image, and draws no noise."""
-
-    @property
-    def structure(self) -> Hashable:
-        return super().structure, type(self.threat)
 
     def table(self, width: int) -> Tensor:
         return torch.tensor([self.threat.eps], dtype=torch.float32, device="cpu")

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fastrobust.attacks.configured import Configured
-from fastrobust.attacks.goals import Goal, Misclassify, rounding_slack
-from fastrobust.attacks.job import Found, Procedure
+from fastrobust.attacks.configured import Standalone
+from fastrobust.attacks.goals import Misclassify, rounding_slack
+from fastrobust.attacks.job import Found
 from fastrobust.checks import check_amount, check_count
 from fastrobust.engine.network import Network
 from fastrobust.engine.rewrite import Forward
@@ -49,7 +49,7 @@ class _Best:
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class CW2(Configured, Procedure):
+class CW2(Standalone):
     """Minimises ``||z - x||^2 + c * max(the label's lead, 0)`` with Adam, searching for c.
 
     Attributes:
@@ -82,10 +82,6 @@ class CW2(Configured, Procedure):
     @property
     def passes(self) -> int:
         return self.steps * self.rounds // 2
-
-    def job(self, goal: Goal | None = None) -> Procedure:
-        self._refuse(goal)
-        return self
 
     def run(self, network: Network, x: Tensor, y: Tensor, keys: Tensor) -> Found:
         loop = partial(self._bisect, network.facts.independent)

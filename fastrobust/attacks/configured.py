@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fastrobust.attacks.driver import search
 from fastrobust.attacks.goals import Goal, Misclassify
-from fastrobust.attacks.job import Found, Search
+from fastrobust.attacks.job import Found, Procedure, Search
 from fastrobust.engine.inputs import Batch, as_tensor, hard
 from fastrobust.engine.state import resolve_seed
 from fastrobust.threats.base import Threat
@@ -65,6 +65,14 @@ class Configured(ABC):
         self, model: nn.Module, x: Any, y: Any, *, target: Any = None, seed: int | None = None
     ) -> Tensor:
         return run_attacks([self], model, x, y, target, seed)[0]
+
+
+class Standalone(Configured, Procedure):
+    """A configured attack that is its own search, and can only misclassify."""
+
+    def job(self, goal: Goal | None = None) -> Procedure:
+        self._refuse(goal)
+        return self
 
 
 Adversary = Threat | Configured

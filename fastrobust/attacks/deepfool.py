@@ -8,15 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastrobust.attacks.configured import Configured, configure, of_kind
+from fastrobust.attacks.configured import Standalone, configure, of_kind
 from fastrobust.attacks.goals import (
-    Goal,
     Misclassify,
     misclassified,
     ranked_rivals,
     rounding_slack,
 )
-from fastrobust.attacks.job import Found, Procedure
+from fastrobust.attacks.job import Found
 from fastrobust.attacks.linear import boundaries, copies_for
 from fastrobust.checks import check_amount, check_count
 from fastrobust.engine.network import Network
@@ -42,7 +41,7 @@ def _nearest(latest: Pass, y: Tensor, rivals: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @dataclass(frozen=True, repr=False)
-class DeepFool(Configured, Procedure):
+class DeepFool(Standalone):
     """DeepFool with fixed settings. A sample stops once it is misclassified.
 
     Attributes:
@@ -73,10 +72,6 @@ class DeepFool(Configured, Procedure):
     @property
     def passes(self) -> int:
         return min(self.steps, 10) * (self.rivals or 9) // 2 + 1
-
-    def job(self, goal: Goal | None = None) -> Procedure:
-        self._refuse(goal)
-        return self
 
     def run(self, network: Network, x: Tensor, y: Tensor, keys: Tensor) -> Found:
         return Found.of(*network.run(partial(self._walk, network), None, 1, [x, y], []))

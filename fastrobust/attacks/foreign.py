@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from fastrobust.attacks.configured import Configured
-from fastrobust.attacks.goals import Goal, Misclassify
-from fastrobust.attacks.job import Found, Procedure
+from fastrobust.attacks.configured import Standalone
+from fastrobust.attacks.goals import Misclassify
+from fastrobust.attacks.job import Found
 from fastrobust.engine import state
 from fastrobust.engine.accelerated import as_module
 from fastrobust.engine.network import Network
@@ -18,7 +18,7 @@ from fastrobust.threats.lp import check_ball
 
 
 @dataclass(frozen=True, repr=False)
-class Attack(Configured, Procedure):
+class Attack(Standalone):
     """Wraps ``fn(model, x, y) -> images``, whose results must lie in the lp `threat`.
 
     `fn` gets [0, 1] images, class indices, and a module from such images to logits that takes the
@@ -40,10 +40,6 @@ class Attack(Configured, Procedure):
     @property
     def passes(self) -> int:
         return 50
-
-    def job(self, goal: Goal | None = None) -> Procedure:
-        self._refuse(goal)
-        return self
 
     def run(self, network: Network, x: Tensor, y: Tensor, keys: Tensor) -> Found:
         with as_module(network, x) as model, state.seeded(int(keys[0, 0]) % 2**32, x.device):

@@ -5,7 +5,7 @@ methods, and any other update rule is a `Rule` with lanes of its own.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -60,6 +60,10 @@ class Rule(Job, ABC):
     """A job in built-in lp balls whose steps are not plain ascent."""
 
     watches = True
+
+    @property
+    def structure(self) -> Hashable:
+        return super().structure, type(self.threat)
 
     @abstractmethod
     def table(self, width: int) -> Tensor:

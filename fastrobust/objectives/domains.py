@@ -59,6 +59,9 @@ class Domains(Term):
         for attack in attacks:
             warn_of_one_step(attack)
 
+    def __repr__(self) -> str:
+        return self._describe(self.attacks, clean=self.clean)
+
     def _logits(self, views: Views) -> list[Tensor]:
         return [views.read(z, None) for z in [views.x] * self.clean + views.points]
 
@@ -96,9 +99,6 @@ class Avg(Domains):
         search_mode: str = "eval",
     ) -> None:
         super().__init__(threats, clean, steps, step_size, search_mode)
-
-    def __repr__(self) -> str:
-        return self._describe(self.attacks, clean=self.clean)
 
     def means(self, views: Views) -> Tensor:
         return self._risks(self._logits(views), views.y)
@@ -161,9 +161,6 @@ class Max(Domains):
         search_mode: str = "eval",
     ) -> None:
         super().__init__(threats, clean, steps, step_size, search_mode)
-
-    def __repr__(self) -> str:
-        return self._describe(self.attacks, clean=self.clean)
 
     def means(self, views: Views) -> Tensor:
         logits = self._logits(views)
