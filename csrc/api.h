@@ -9,6 +9,8 @@
 #include <cstdint>
 #include <cstring>
 #include <limits>
+#include <stdexcept>
+#include <string>
 #include <vector>
 
 namespace fastrobust {
@@ -47,6 +49,9 @@ struct Pointwise {
   Index pixels, channels;
 };
 
+// Runs one operation of sites.h.
+using Sites = void (*)(const std::string& name, const std::vector<Index>& words);
+
 struct Kernels {
   const char* name;
   void (*start)(Balls, const std::uint32_t* keys, float* out, int threads);
@@ -61,11 +66,17 @@ struct Kernels {
   void (*pack)(Geometry, const float* weight, const float* scale, float* packed, int threads);
   void (*conv)(Conv, int threads);
   void (*pointwise)(Pointwise, int threads);
+  Sites sites;
 };
 
 namespace avx512 { extern const Kernels kernels; }
 namespace avx2 { extern const Kernels kernels; }
 namespace baseline { extern const Kernels kernels; }
+
+namespace cuda {
+extern const Sites launch;
+constexpr Index kOnHost = -1;  // As the stream: run each thread's code in turn on the CPU, for tests.
+}  // namespace cuda
 
 }  // namespace fastrobust
 

@@ -8,6 +8,7 @@ namespace {
 #include "noise.h"
 #include "rows.h"
 #include "plane.h"
+#include "sites.h"
 
 #include "gemm.h"
 #include "pointwise.h"
@@ -21,4 +22,4 @@ namespace {
 
 }  // namespace
 
-const Kernels kernels = {kName, start, step, topk, pair, plane, packed_size, pack, conv, pointwise};
+const Kernels kernels = {kName, start, step, topk, pair, plane, packed_size, pack, conv, pointwise, sites};

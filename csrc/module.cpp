@@ -30,6 +30,20 @@ std::vector<const Kernels*> available() {
   return builds;
 }
 
+void run_sites(Sites sites, const std::string& name, const py::args& arguments) {
+  std::vector<Index> words(arguments.size());
+  for (std::size_t i = 0; i < words.size(); ++i) {
+    if (py::isinstance<py::float_>(arguments[i])) {
+      const double value = arguments[i].cast<double>();
+      std::memcpy(&words[i], &value, sizeof value);
+    } else {
+      words[i] = arguments[i].cast<Index>();
+    }
+  }
+  const py::gil_scoped_release unlocked;
+  sites(name, words);
+}
+
 }  // namespace
 
 template <>
@@ -48,9 +62,14 @@ PYBIND11_MODULE(_fastrobust_C, m) {
   const py::call_guard<py::gil_scoped_release> unlocked;
 
   m.def("available", available, py::return_value_policy::reference);
+#ifdef FR_CUDA
+  m.attr("ON_HOST") = cuda::kOnHost;
+  m.def("cuda_sites", [](const std::string& name, const py::args& args) { run_sites(cuda::launch, name, args); });
+#endif
   py::class_<Geometry>(m, "Geometry").def(py::init<int, int, int, int, int, int, int, bool, bool>());
   py::class_<Kernels>(m, "Kernels")
       .def_readonly("name", &Kernels::name)
+      .def("sites", [](K isa, const std::string& name, const py::args& args) { run_sites(isa.sites, name, args); })
       .def("start",
            [](K isa, A x, A norm, A eps, A keys, A out, Index rows, Index images, Index width, int threads) {
              isa.start({x, norm, eps, rows, images, width}, keys, out, threads);

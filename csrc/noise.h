@@ -10,7 +10,7 @@ FR_INLINE UVec mix(UVec v) {
 FR_INLINE Vec uniform(const std::uint32_t* key, Index first, std::uint32_t draw) {
   const UVec counter = ((UVec)lane_numbers() + std::uint32_t(first)) * 2 + draw;
   const UVec bits = mix(mix(counter + key[0]) ^ key[1]);
-  return (__builtin_convertvector((IVec)(bits >> 9), Vec) + 0.5f) * 0x1p-23f;
+  return (to_float((IVec)(bits >> 9)) + 0.5f) * 0x1p-23f;
 }
 
 // For positive normal floats. With v = m 2^e and m near 1, log m = 2 atanh((m - 1) / (m + 1)).
@@ -19,7 +19,7 @@ FR_INLINE Vec log(Vec v) {
   const Vec m = (Vec)((IVec)v - e * (1 << 23));
   const Vec t = (m - 1) / (m + 1), s = t * t;
   const Vec series = 2 + s * (2.f / 3 + s * (2.f / 5 + s * (2.f / 7 + s * (2.f / 9))));
-  return __builtin_convertvector(e, Vec) * 0.69314718f + t * series;
+  return to_float(e) * 0.69314718f + t * series;
 }
 
 // For |v| <= pi / 2, by Taylor's series.

@@ -2,7 +2,7 @@
 
 #define FR_INLINE inline __attribute__((always_inline))
 #define FR_LAMBDA __attribute__((always_inline))
-#define FR_UNROLL _Pragma("GCC unroll 24")
+#define FR_UNROLL _Pragma("GCC unroll 25")
 
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef std::int32_t IVec __attribute__((vector_size(4 * kLanes)));
@@ -47,14 +47,31 @@ FR_INLINE void store(float* to, Vec v, Index n = kLanes) {
   std::memcpy(to, &v, sizeof v);
 }
 
-// A NaN in the first argument is kept.
-FR_INLINE Vec min(Vec a, Vec b) { return b < a ? b : a; }
-FR_INLINE Vec max(Vec a, Vec b) { return b > a ? b : a; }
-FR_INLINE Vec clip(Vec v, Vec low, Vec high) { return min(max(v, low), high); }
-FR_INLINE Vec box(Vec v) { return clip(v, Vec{}, splat(1)); }
+FR_INLINE Vec to_float(IVec v) { return __builtin_convertvector(v, Vec); }
+FR_INLINE IVec to_int(Vec v) { return __builtin_convertvector(v, IVec); }
 FR_INLINE Vec abs(Vec v) { return (Vec)((IVec)v & 0x7fffffff); }
-FR_INLINE Vec sign(Vec v) { return v > 0 ? splat(1) : v < 0 ? splat(-1) : Vec{}; }
-FR_INLINE Vec finite_or_zero(Vec v) { return abs(v) < kInfinity ? v : Vec{}; }
+
+#include "elementwise.h"
+
+FR_INLINE Vec gather(const float* from, IVec at) {
+#if FR_X86_LANES == 16
+  return _mm512_mask_i32gather_ps(Vec{}, 0xffff, (__m512i)at, from, 4);
+#elif FR_X86_LANES == 8
+  return _mm256_i32gather_ps(from, (__m256i)at, 4);
+#else
+  return Vec{from[at[0]], from[at[1]], from[at[2]], from[at[3]]};
+#endif
+}
+
+FR_INLINE bool any(IVec mask) {
+#if FR_X86_LANES == 16
+  return _mm512_movepi32_mask((__m512i)mask);
+#elif FR_X86_LANES == 8
+  return _mm256_movemask_ps((__m256)mask);
+#else
+  return mask[0] | mask[1] | mask[2] | mask[3];
+#endif
+}
 
 FR_INLINE Vec sqrt(Vec v) {
   for (int i = 0; i < kLanes; ++i) v[i] = __builtin_sqrtf(v[i]);
@@ -103,3 +120,16 @@ float* scratch(Index floats) {
 
 // Below this many elements, waking the other threads costs more than it saves.
 constexpr Index kParallelElements = 1 << 14;
+
+// Calls an operation of sites.h on every site, in runs that are shared among the threads.
+template <class Operation>
+void each(const Operation& given, Index rows, int sites, Index threads) {
+  constexpr int kRun = 1024;
+  const Index runs = ceil_div(sites, kRun);
+#pragma omp parallel for num_threads(threads) if (rows * sites > 2 * kRun)
+  for (Index run = 0; run < rows * runs; ++run) {
+    const Operation operation = given;  // A copy that no store can alias.
+    const int first = run % runs * kRun;
+    sweep(std::min(kRun, sites - first), [&](Index i, Index n) FR_LAMBDA { operation(run / runs, first + i, n); });
+  }
+}

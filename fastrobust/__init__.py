@@ -7,6 +7,7 @@ from fastrobust.attacks.carlini_wagner import CW2, carlini_wagner
 from fastrobust.attacks.deepfool import DeepFool, deepfool
 from fastrobust.attacks.foreign import Attack
 from fastrobust.attacks.msd import MSDAttack, msd
+from fastrobust.attacks.perceptual import LPA, PPGD, FastLPA
 from fastrobust.attacks.pgd import PGD, multi_pgd, pgd
 from fastrobust.attacks.variation import variation_pair
 from fastrobust.engine.classifier import Classifier
@@ -22,7 +23,19 @@ from fastrobust.objectives.extremes import EAT, RAMP
 from fastrobust.objectives.single import AT, MSD, TRADES
 from fastrobust.objectives.variation import ATVR, TRADESVR, Variation
 from fastrobust.ops.backend import FallbackError, use_backend
-from fastrobust.threats import L1, L2, Linf, Noise, Threat
+from fastrobust.threats import (
+    JPEG,
+    L1,
+    L2,
+    LPIPS,
+    Elastic,
+    Linf,
+    Noise,
+    ReColor,
+    StAdv,
+    Threat,
+    Wasserstein,
+)
 from fastrobust.training.atvr import train_atvr
 from fastrobust.training.callbacks import Callback, Warmup
 from fastrobust.training.loop import train
@@ -35,10 +48,14 @@ __all__ = [
     "ATVR",
     "CW2",
     "EAT",
+    "JPEG",
     "L1",
     "L2",
+    "LPA",
+    "LPIPS",
     "MSD",
     "PGD",
+    "PPGD",
     "RAMP",
     "TRADES",
     "TRADESVR",
@@ -48,7 +65,9 @@ __all__ = [
     "Callback",
     "Classifier",
     "DeepFool",
+    "Elastic",
     "FallbackError",
+    "FastLPA",
     "GradientProjection",
     "Linf",
     "MSDAttack",
@@ -57,10 +76,13 @@ __all__ = [
     "Objective",
     "REx",
     "RExSchedule",
+    "ReColor",
     "Report",
+    "StAdv",
     "Threat",
     "Variation",
     "Warmup",
+    "Wasserstein",
     "apgd",
     "carlini_wagner",
     "combine",

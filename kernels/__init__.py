@@ -1,6 +1,7 @@
-"""Triton kernels and their launchers, under the names of the operations in `fastrobust.ops`."""
+"""Triton and CUDA kernels and their launchers, named after the operations in `fastrobust.ops`."""
 
 from fastrobust.kernels.convolution import conv, conv_method
+from fastrobust.kernels.cuda import flow_step, lattice_step, transport, warp, warp_gradient
 from fastrobust.kernels.epilogue import pointwise
 from fastrobust.kernels.plane import to_plane
 from fastrobust.kernels.rows import pair_ascent, step, topk
@@ -9,10 +10,15 @@ from fastrobust.kernels.start import random_start
 __all__ = [
     "conv",
     "conv_method",
+    "flow_step",
+    "lattice_step",
     "pair_ascent",
     "pointwise",
     "random_start",
     "step",
     "to_plane",
     "topk",
+    "transport",
+    "warp",
+    "warp_gradient",
 ]

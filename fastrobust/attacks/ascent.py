@@ -1,6 +1,6 @@
 """The one search loop. It runs any mix of jobs as lanes of one batch, a network pass per step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,11 +8,22 @@ import torch
 from torch import Tensor
 
 from fastrobust.attacks.job import Found, Job
-from fastrobust.attacks.lanes import Lanes, LpLanes, Rule, ThreatLanes, lp_table
+from fastrobust.attacks.lagrangian import SurfaceLanes
+from fastrobust.attacks.lanes import Lanes, LpLanes, Rule, lp_table
+from fastrobust.attacks.rendered import FlowLanes, LatticeLanes, Rendered, ThreatLanes
 from fastrobust.engine.rewrite import Forward
 from fastrobust.engine.tape import Pass, Tape
 from fastrobust.engine.taps import Layer
+from fastrobust.threats import ReColor, StAdv
 from fastrobust.threats.lp import is_fused
+from fastrobust.threats.lpips import Held
+
+# By the threat's exact type, since a subclass may have changed the set.
+_LANES: dict[type, Callable[[Tensor, Tensor, Job], Lanes]] = {
+    StAdv: FlowLanes,
+    ReColor: LatticeLanes,
+    Held: SurfaceLanes,
+}
 
 
 class Samples(NamedTuple):
@@ -59,7 +70,7 @@ class _Run:
 
     def _here(self, score: Tensor, success: Tensor) -> Found:
         parameter = self._by_sample(self.lanes.parameter)
-        drawn = isinstance(self.lanes, ThreatLanes)
+        drawn = isinstance(self.lanes, Rendered)
         image = self._by_sample(self.lanes.render(self.rows.stop)) if drawn else parameter
         return Found(parameter, image, score, success, self.moved)
 
@@ -113,7 +124,7 @@ def _begin(jobs: Sequence[Job], samples: Samples, numbers: Sequence[Tensor]) -> 
             lanes = (
                 job.begin(x, mine, next(own))
                 if isinstance(job, Rule)
-                else ThreatLanes(x, mine, job)
+                else _LANES.get(type(job.threat), ThreatLanes)(x, mine, job)
             )
         target = job.goal.aim(y, samples.target, samples.clean)
         runs.append(_Run(job, lanes, rows, y, target, torch.zeros_like(y, dtype=torch.bool)))

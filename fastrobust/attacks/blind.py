@@ -9,10 +9,11 @@ from torch import Tensor
 
 from fastrobust.attacks.goals import Misclassify
 from fastrobust.attacks.job import Found, Procedure
+from fastrobust.engine import state
 from fastrobust.engine.network import Network
 from fastrobust.engine.rewrite import Forward
 from fastrobust.engine.tape import predict
-from fastrobust.threats.base import Noise, Threat, direction
+from fastrobust.threats.base import Noise, Threat, direction, span
 from fastrobust.threats.lp import L1, L2
 
 _FIRST_SHARE, _LAST_SHARE = 0.5, 0.004  # Of the parameter, in a window.
@@ -57,7 +58,7 @@ class Blind(Procedure):
         # A cube's corner is two radii away. In l1 and l2 that would undo all the other windows.
         shared = isinstance(self.threat, L1 | L2)
         length = 0.3 * 4 ** draws[..., 2] if shared else torch.full_like(draws[..., 2], 2)
-        return down[:, :, None, :, None], signed, self.threat.eps * length
+        return down[:, :, None, :, None], signed, span(self.threat) * length
 
     @torch.no_grad()
     def _search(
@@ -67,8 +68,9 @@ class Blind(Procedure):
         noise, never = Noise(keys, x.new_ones(len(x))), torch.zeros_like(y, dtype=torch.bool)
 
         def visit(parameter: Tensor) -> Found:
-            parameter = threat.project(parameter, x)
-            image = threat.render(parameter, x)
+            with state.exact(x.device):
+                parameter = threat.project(parameter, x)
+                image = threat.render(parameter, x)
             lane = parameter[:, None]
             drawn = lane if image is parameter else image.clamp(0, 1)[:, None]
             return Found(lane, drawn, *_MARGIN.measure(predict(forward, drawn[:, 0]), y, y), never)

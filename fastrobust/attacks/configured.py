@@ -3,8 +3,8 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import MISSING, dataclass, fields
-from typing import Any
+from dataclasses import MISSING, Field, dataclass, fields
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -13,13 +13,16 @@ from fastrobust.attacks.driver import search
 from fastrobust.attacks.goals import Goal, Misclassify
 from fastrobust.attacks.job import Found, Procedure, Search
 from fastrobust.engine.inputs import Batch, as_tensor, hard
-from fastrobust.engine.state import resolve_seed
+from fastrobust.engine.state import exact, resolve_seed
 from fastrobust.threats.base import Threat
+from fastrobust.threats.lpips import for_model
 
 
 @dataclass(frozen=True, repr=False)
 class Configured(ABC):
     """An attack with fixed settings. Calling it attacks."""
+
+    soft: ClassVar[bool] = False  # Whether its results may lie outside its threat.
 
     @property
     @abstractmethod
@@ -46,18 +49,15 @@ class Configured(ABC):
                 "use a threat, PGD or APGD."
             )
 
-    def allows(self, parameter: Tensor, x: Tensor) -> Tensor:
-        """Whether each sample's result is one that the attack may give."""
-        if not self.threats:
-            return ((parameter >= 0) & (parameter <= 1)).flatten(1).all(1)
-        return torch.stack([threat.check(parameter, x) for threat in self.threats]).any(0)
+    def _default(self, field: Field) -> Any:
+        return field.default
 
     def __repr__(self) -> str:
         values = ((f, getattr(self, f.name)) for f in fields(self))
         shown = [
             f"{f.name}={value!r}" if f.kw_only else getattr(value, "__name__", repr(value))
             for f, value in values
-            if f.default is MISSING or value != f.default or f.name == "steps"
+            if f.default is MISSING or value != self._default(f) or f.name == "steps"
         ]
         return f"{type(self).__name__}({', '.join(shown)})"
 
@@ -76,6 +76,18 @@ class Standalone(Configured, Procedure):
 
 
 Adversary = Threat | Configured
+
+
+def threats_of(attack: Adversary) -> tuple[Threat, ...]:
+    return attack.threats if isinstance(attack, Configured) else (attack,)
+
+
+def allows(attack: Adversary, model: nn.Module, parameter: Tensor, x: Tensor) -> Tensor:
+    """Whether each sample's result is one that the attack may give on this model."""
+    if not (threats := threats_of(attack)):
+        return ((parameter >= 0) & (parameter <= 1)).flatten(1).all(1)
+    with exact(x.device):
+        return torch.stack([for_model(t, model).check(parameter, x) for t in threats]).any(0)
 
 
 def _warn_if_stuck(attack: Configured, found: Found) -> None:

@@ -3,7 +3,10 @@
 import itertools
 import math
 from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,13 +19,19 @@ from fastrobust.engine.network import Network, searching
 from fastrobust.engine.rewrite import Forward
 from fastrobust.engine.tape import predict
 from fastrobust.ops.noise import row_keys
-from fastrobust.threats.lp import is_fused
+from fastrobust.threats.lpips import LPIPS, for_model, held
 
 
 def _clean_jobs(jobs: dict[int, Job]) -> dict[int, Job]:
     """The clean image is a candidate too, and a random start may never pass through it."""
     return {
-        n: Job(Misclassify(job.goal.loss, job.goal.targeted), job.threat, 0, random_start=False)
+        n: Job(
+            Misclassify(job.goal.loss, job.goal.targeted),
+            job.threat,
+            0,
+            random_start=False,
+            penalized=job.penalized,
+        )
         for n, job in jobs.items()
         if job.keep == "best" and job.random_start and isinstance(job.goal, Misclassify)
     }
@@ -48,12 +57,24 @@ def _attempt(
     inputs = keys, *tables(ordered, x[0].numel())
     keys, *numbers = (t.to(x.device, non_blocking=True) for t in inputs)
     reuses = any(job.lanes > job.goal.lanes for job in ordered) and network.reuses_rows(x)
-    structure = reuses, *(job.structure for job in ordered)
-    key = structure if all(is_fused(job.threat) for job in ordered) else None
+    recordable = all(job.recordable for job in ordered)
+    key = (reuses, *(job.structure for job in ordered)) if recordable else None
     loop = partial(ascend, ordered, network.layers, reuses)
     parts = network.run(loop, key, len(streams), [*batch, keys], numbers)
     size = len(Found._fields)
     return {n: Found(*parts[i * size : (i + 1) * size]) for i, n in enumerate(order)}
+
+
+def _prepared(
+    each: Search, classifier: Classifier, x: Tensor, train_mode: bool, stack: ExitStack
+) -> Search:
+    """A search in LPIPS gets its feature network, for as long as `stack` is open."""
+    if not isinstance(threat := getattr(each, "threat", None), LPIPS):
+        return each
+    own: Any = for_model(threat, classifier)
+    if type(own) is LPIPS:
+        own = stack.enter_context(held(own, x, each.passes, train_mode))
+    return replace(each, threat=own)  # type: ignore[type-var]
 
 
 def search(
@@ -76,9 +97,13 @@ def search(
     y = x.new_zeros(len(x), dtype=torch.long) if y is None else y
     positions = torch.arange(len(x), device="cpu") if positions is None else positions
     layers, passes = inner_layers(searches), sum(each.passes for each in searches)
-    jobs = {n: job for n, job in enumerate(searches) if isinstance(job, Job)}
     best: dict[int, Found] = {}
-    with searching(classifier, x, layers, passes, seeds[0], train_mode) as network:
+    with ExitStack() as stack:
+        network = stack.enter_context(
+            searching(classifier, x, layers, passes, seeds[0], train_mode)
+        )
+        searches = [_prepared(each, classifier, x, train_mode, stack) for each in searches]
+        jobs = {n: job for n, job in enumerate(searches) if isinstance(job, Job)}
         runs = (job.attempts(math.prod(network.facts.output)) for job in jobs.values())
         rounds = [
             {n: job for n, job in zip(jobs, due, strict=True) if job}

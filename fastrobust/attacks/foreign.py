@@ -48,7 +48,7 @@ class Attack(Standalone):
                 seen = tuple(z.shape) if isinstance(z, Tensor) else type(z).__name__
                 raise ValueError(f"{self!r} must give images {tuple(x.shape)}, but gave {seen}.")
             z = z.detach().to(x, copy=True, memory_format=torch.contiguous_format)
-            if outside := int((~self.allows(z, x)).sum()):
+            if outside := int((~self.threat.check(z, x)).sum()):
                 raise ValueError(
                     f"{outside} of the {len(x)} images from {self!r} lie outside {self.threat!r} "
                     "or outside [0, 1]. Declare the radius that it really uses, or end it with "

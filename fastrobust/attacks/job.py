@@ -9,11 +9,11 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from fastrobust.attacks.goals import Goal, Misclassify
+from fastrobust.attacks.goals import Goal, Misclassify, Separate
 from fastrobust.engine.network import Network
 from fastrobust.engine.taps import Layer
-from fastrobust.threats.base import Threat
-from fastrobust.threats.lp import Linf
+from fastrobust.threats.base import Threat, span
+from fastrobust.threats.lp import Linf, is_fused
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Job:
         rivals: Run once against each of this many wrong classes, the likeliest first.
         widen: For a built-in lp ball, begin with this many times the radius and shrink to it. That
             reaches what lies beyond a flat region. Only points in the true ball count.
+        penalized: Whether the threat's penalty applies.
     """
 
     goal: Goal
@@ -37,6 +38,8 @@ class Job:
     pixels: tuple[int, int] | None = None
     rivals: int = 0
     widen: float = 1.0
+    rule: str = "step"
+    penalized: bool = True
 
     watches: ClassVar[bool] = False  # Whether its moves depend on the scores.
 
@@ -86,15 +89,22 @@ class Job:
         return not 0 < step <= self.wide_steps
 
     @property
+    def recordable(self) -> bool:
+        """A threat's own class must opt in to CUDA graphs, since a subclass may read the host."""
+        return is_fused(self.threat) or bool(vars(type(self.threat)).get("recordable"))
+
+    @property
     def structure(self) -> Hashable:
-        """What a CUDA graph of this job fixes. Radii and step sizes are among its inputs."""
+        """What a CUDA graph of this job fixes. In lp, radii and step sizes are among its inputs."""
+        if not is_fused(self.threat):
+            return self
         lengths = self.lanes, self.steps, self.iterates, self.wide_steps
         return type(self).__name__, self.goal, lengths, self.random_start, self.keep
 
     @property
     def least_size(self) -> float:
         """The shortest default step: enough in all to go from the centre to past the edge."""
-        return 1.25 * self.threat.eps / max(self.steps, 1)
+        return 1.25 * span(self.threat) / max(self.steps, 1)
 
     def size(self, step: int) -> float:
         if step >= self.steps:
@@ -102,7 +112,9 @@ class Job:
         size = self.step_size
         if size is None:
             share = getattr(self.threat, "step_share", Linf.step_share)
-            size = max(self.threat.eps * share, self.least_size)
+            if isinstance(self.goal, Separate):
+                share = getattr(self.threat, "pair_share", share)
+            size = max(span(self.threat) * share, self.least_size)
         decay = (1 + math.cos(math.pi * step / self.steps)) / 2 if self.schedule == "cosine" else 1
         return size * decay
 

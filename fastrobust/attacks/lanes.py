@@ -1,7 +1,7 @@
 """The state of a search's lanes, and how it moves. A lane is one candidate image per sample.
 
-All lanes of plain lp ascent move together in one fused launch. Any other threat moves by its own
-methods, and any other update rule is a `Rule` with lanes of its own.
+All lanes of plain lp ascent move together in one fused launch. Any other threat has lanes of
+its own, and so has any other update rule, which is a `Rule`.
 """
 
 from abc import ABC, abstractmethod
@@ -10,10 +10,10 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
-from fastrobust.attacks.goals import Diverge, Misclassify, Separate
+from fastrobust.attacks.goals import Diverge, Misclassify
 from fastrobust.attacks.job import Job
 from fastrobust.ops import noise, rows
-from fastrobust.threats.base import Noise, direction
+from fastrobust.threats.base import Noise
 from fastrobust.threats.lp import FINISH, L1, Lp, lp_start, sparsity
 
 _NUDGE = 1e-3  # How far TRADES moves a typical pixel at the start.
@@ -57,7 +57,7 @@ class Lanes(ABC):
 
 
 class Rule(Job, ABC):
-    """A job in built-in lp balls whose steps are not plain ascent."""
+    """A job whose steps are not plain ascent."""
 
     watches = True
 
@@ -65,9 +65,9 @@ class Rule(Job, ABC):
     def structure(self) -> Hashable:
         return super().structure, type(self.threat)
 
-    @abstractmethod
     def table(self, width: int) -> Tensor:
         """All its numbers, on the CPU. They are inputs of a CUDA graph, and not fixed in it."""
+        return torch.zeros(0, device="cpu")
 
     @abstractmethod
     def begin(self, x: Tensor, keys: Tensor, table: Tensor) -> Lanes: ...
@@ -112,6 +112,10 @@ def lp_table(jobs: Sequence[Job], width: int) -> Tensor:
     return table.view(len(columns), 3 + 3 * steps).T.contiguous()
 
 
+def has_slope(grad: Tensor) -> Tensor:
+    return grad.reshape(len(grad), -1).abs().nan_to_num_(0, 0, 0).amax(1) > 0
+
+
 def start_noise(keys: Tensor, on_sphere: Tensor | bool) -> Noise:
     return Noise(keys, noise.row_fraction(keys).clamp(min=on_sphere * 1.0))  # type: ignore[arg-type]
 
@@ -133,38 +137,3 @@ class LpLanes(Lanes):
         z, peak = rows.step(z, x, grad.flatten(1), self._norm[:n], radii, sizes, counts)
         self.parameter = z.view(grad.shape)
         return peak > 0
-
-
-class ThreatLanes(Lanes):
-    """The lanes of one job whose threat is not a built-in lp ball."""
-
-    def __init__(self, x: Tensor, keys: Tensor, job: Job) -> None:
-        self._job, self._threat = job, job.threat
-        self._x = torch.cat([x] * job.goal.lanes)
-        source = start_noise(keys, isinstance(job.goal, Separate)) if job.random_start else None
-        self._place(self._threat.start(self._x, source))
-
-    def _place(self, parameter: Tensor) -> None:
-        self.parameter = self._threat.project(parameter, self._x).detach().requires_grad_()
-        image = self._threat.render(self.parameter, self._x)
-        boxed = image.detach().clamp(0, 1)
-        self._image = image.where(image == boxed, boxed)  # clamp may give no gradient at 0 and 1.
-        penalty = getattr(self._threat, "penalty", None)
-        self._penalty = penalty(self.parameter, self._x) if penalty else None
-
-    def render(self, count: int) -> Tensor:
-        return self._image.detach()[:count]
-
-    def rate(self, score: Tensor, success: Tensor) -> tuple[Tensor, Tensor]:
-        if self._penalty is not None:
-            score = score - self._penalty.detach().view(-1, len(score)).sum(0)
-        return score, success
-
-    def move(self, step: int, grad: Tensor, score: Tensor | None) -> Tensor:
-        ascent = (self._image * grad).sum() - (0 if self._penalty is None else self._penalty.sum())
-        ascent = ascent + 0 * self.parameter.sum()  # A render with no gradient gives a dead one.
-        slope = torch.autograd.grad(ascent, self.parameter)[0].nan_to_num(0, 0, 0)
-        parameter = self.parameter.detach()
-        heading = direction(self._threat, slope, parameter, self._x)
-        self._place(parameter + self._job.size(step) * heading)
-        return slope.reshape(len(slope), -1).abs().amax(1) > 0

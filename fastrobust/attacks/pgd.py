@@ -1,7 +1,7 @@
 """Projected gradient descent (Madry et al., 2018), in one threat or in several at once."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, fields, replace
+from dataclasses import KW_ONLY, Field, dataclass, fields, replace
 from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import torch
@@ -14,17 +14,19 @@ from fastrobust.attacks.configured import (
     configure_each,
     run_attacks,
 )
-from fastrobust.attacks.goals import Goal, Misclassify
+from fastrobust.attacks.goals import Goal, Misclassify, Separate
 from fastrobust.attacks.job import Job
 from fastrobust.checks import check_amount, check_choice, check_count
-from fastrobust.threats import L1
+from fastrobust.threats import L1, LPIPS
 from fastrobust.threats.base import Threat, check_threat_type
+from fastrobust.threats.lp import is_fused
 
 T = TypeVar("T")
 Each: TypeAlias = Sequence[T | None] | T | None  # One for each threat, or one for all.
 
 STEPS = 50
 _L1_WIDEN = 3.0
+_USUAL = {"random_start": True, "rule": "step"}  # Unless the threat has its own.
 
 
 @dataclass(frozen=True, repr=False)
@@ -35,7 +37,7 @@ class Ascent(Configured):
     _: KW_ONLY
     steps: int = STEPS
     step_size: float | None = None
-    random_start: bool = True
+    random_start: bool | None = None
     restarts: int = 1
     loss: str = "ce"
     keep: str = "best"
@@ -48,11 +50,18 @@ class Ascent(Configured):
         check_count("restarts", self.restarts)
         check_choice("loss", self.loss, ("ce", "margin", "dlr"))
         check_choice("keep", self.keep, ("best", "last"))
-        object.__setattr__(self, "random_start", bool(self.random_start))
+        start = self._usual("random_start") if self.random_start is None else self.random_start
+        object.__setattr__(self, "random_start", bool(start))
         if self.step_size is not None:
             object.__setattr__(self, "step_size", check_amount("step_size", self.step_size))
             if self.step_size == 0 and self.threat.eps > 0:
                 raise ValueError("step_size is 0, so the attack would not move. Leave it out.")
+
+    def _usual(self, name: str) -> Any:
+        return getattr(self.threat, name, _USUAL[name])
+
+    def _default(self, field: Field) -> Any:
+        return self._usual(field.name) if field.name == "random_start" else field.default
 
     @property
     def threats(self) -> tuple[Threat, ...]:
@@ -65,6 +74,10 @@ class Ascent(Configured):
     def job(self, goal: Goal | None = None) -> Job:
         shared = {f.name for f in fields(self)} & {f.name for f in fields(Job)}
         settings = {name: getattr(self, name) for name in shared}
+        pair = isinstance(goal, Separate)
+        settings["rule"] = settings.get("rule") or ("step" if pair else self._usual("rule"))
+        # A threat's habit of starting at the clean image would make the two points one.
+        settings["random_start"] |= pair and not self._usual("random_start")
         return self._job(goal or Misclassify(self.loss), **settings)
 
 
@@ -84,14 +97,25 @@ class PGD(Ascent):
         schedule: ``"constant"``, or ``"cosine"`` to shrink the step to zero.
         pixels: The fewest and the most pixels that an l1 step moves; steps cover that range
             evenly. By default the number falls from 1% of the image to one.
+        rule: Outside lp and LPIPS: ``"step"`` along the threat's direction, ``"adam"`` with
+            `step_size` as its rate, or ``"frank_wolfe"``. By default it is the papers': Adam for
+            StAdv and ReColor, and Frank-Wolfe for JPEG in l1. A variation pair takes steps.
+        random_start: By default true, but false for StAdv, ReColor and Wasserstein.
     """
 
     schedule: str = "constant"
     pixels: tuple[int, int] | None = None
+    rule: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("schedule", self.schedule, ("constant", "cosine"))
+        rule = self.rule or self._usual("rule")
+        rules = ["step"] + ["adam"] * (not (is_fused(self.threat) or type(self.threat) is LPIPS))
+        rules += ["frank_wolfe"] * hasattr(self.threat, "vertex")
+        check_choice(f"The rule in {self.threat!r}", rule, rules)
+        if rule == "frank_wolfe" and (self.step_size or self.schedule != "constant"):
+            raise ValueError("Frank-Wolfe has its own step sizes. To set them, add rule='step'.")
         if self.pixels is not None:
             pair = isinstance(self.pixels, tuple | list) and len(self.pixels) == 2
             if not pair or type(self.threat) is not L1:
@@ -127,6 +151,7 @@ def pgd(
     loss: str | None = None,
     target: Any = None,
     keep: str | None = None,
+    rule: str | None = None,
     seed: int | None = None,
 ) -> Tensor:
     """Attack a batch, and return detached images shaped like `x`.
@@ -149,6 +174,7 @@ def pgd(
         restarts=restarts,
         loss=loss,
         keep=keep,
+        rule=rule,
     )
     return attack(model, x, y, target=target, seed=seed)
 
@@ -167,6 +193,7 @@ def multi_pgd(
     loss: Each[str] = None,
     target: Any = None,
     keep: Each[str] = None,
+    rule: Each[str] = None,
     seed: int | None = None,
 ) -> Tensor:
     """Run `pgd` in each threat, as lanes of one batch. Return a batch for each, (K, N, ...).
@@ -185,5 +212,6 @@ def multi_pgd(
         restarts=restarts,
         loss=loss,
         keep=keep,
+        rule=rule,
     )
     return torch.stack(run_attacks(attacks, model, x, y, target, seed))

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from fastrobust.attacks.configured import Adversary, Configured
+from fastrobust.attacks.configured import Adversary, Configured, threats_of
 from fastrobust.attacks.foreign import Attack
 from fastrobust.checks import check_choice
 from fastrobust.engine.inputs import as_tensor
 from fastrobust.evaluation.storage import digest
-from fastrobust.threats.base import Threat, check_threat_type
+from fastrobust.threats.base import check_threat_type
 from fastrobust.threats.lp import is_fused
 
 Attacks = Adversary | Sequence[Adversary] | Mapping[str, Adversary]
@@ -60,25 +60,21 @@ def _settings(value: Any, depth: int) -> list[Any]:
     return [item for part in parts for item in _settings(part, depth - 1)] if depth else []
 
 
-def _threats(attack: Adversary) -> Sequence[Threat]:
-    return attack.threats if isinstance(attack, Configured) else [attack]
-
-
 def fingerprint(attack: Adversary) -> str:
     """A digest of a user's threats and functions, whose repr may leave their settings out."""
-    threats = _threats(attack)
+    threats = threats_of(attack)
     foreign = [attack.fn] if isinstance(attack, Attack) else [t for t in threats if not is_fused(t)]
     return digest(*_settings(foreign, _DEPTH)) if foreign else ""
 
 
 def ball_of(attack: Adversary) -> tuple[str, float] | None:
-    threats = _threats(attack)
+    threats = threats_of(attack)
     single = len(threats) == 1 and is_fused(threats[0])
     return (type(threats[0]).__name__, threats[0].eps) if single else None
 
 
 def is_bounded(attack: Adversary) -> bool:
-    return bool(_threats(attack))
+    return bool(threats_of(attack))
 
 
 def name_attacks(threats: Attacks) -> dict[str, Adversary]:

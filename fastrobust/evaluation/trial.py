@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from fastrobust.attacks.configured import Adversary, Configured
+from fastrobust.attacks.configured import Adversary, Configured, allows
 from fastrobust.attacks.driver import search
 from fastrobust.attacks.job import Found, Search
 from fastrobust.engine import state, tally
@@ -83,8 +83,7 @@ class Trial:
         with state.exact(x.device) if exact else state.autocast(judge.precision, x.device):
             seed = (judge.seed + self._runs) % 2**63
             (found,) = search(judge.classifier, x, [job], seed, y, target.to(x.device), places)
-        check = attack.allows if isinstance(attack, Configured) else attack.check
-        if outside := int((~check(found.parameter[:, 0], x)).sum()):
+        if outside := int((~allows(attack, judge.classifier, found.parameter[:, 0], x)).sum()):
             raise ValueError(
                 f"{attack!r} gave {outside} results that fail its own check(). Make its project() "
                 "and check() describe the same set."

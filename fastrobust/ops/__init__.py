@@ -1,4 +1,4 @@
-"""Fused operations on images. Each runs as C++, as Triton or as its PyTorch twin.
+"""Fused operations on images. Each runs as C++, as Triton, as CUDA or as its PyTorch twin.
 
 The functions here check their arguments' shapes. The library itself calls the row and layer
 operations in the submodules, which trust their callers.
@@ -11,8 +11,9 @@ from torch import Tensor
 
 from fastrobust.checks import check_count
 from fastrobust.ops import rows
+from fastrobust.ops.flow import differentiable_warp, grid_unit
 
-__all__ = ["project", "step", "topk"]
+__all__ = ["project", "step", "topk", "warp"]
 
 
 class _Ball(Protocol):
@@ -65,3 +66,25 @@ def project(z: Tensor, x: Tensor, threat: _Ball) -> Tensor:
 def topk(scores: Tensor, k: int) -> Tensor:
     """The k-th largest magnitude in each sample of a batch, found without sorting."""
     return rows.topk(scores.detach().flatten(1), _counts(k, scores))
+
+
+def warp(x: Tensor, flow: Tensor) -> Tensor:
+    """Images (N, C, H, W) read bilinearly at each pixel plus its flow. Differentiable in both.
+
+    It is `grid_sample` with zero padding and ``align_corners=False``, on the identity plus `flow`.
+
+    Args:
+        flow: (N, H, W, 2), horizontal then vertical, in grid units: 2 is the whole width or height.
+    """
+    if x.ndim != 4 or x.numel() == 0 or not x.is_floating_point():
+        raise ValueError(f"Expected float images (N, C, H, W), but got {x.dtype} {tuple(x.shape)}.")
+    shape = len(x), *x.shape[2:], 2
+    if (flow.shape, flow.device) != (shape, x.device) or not flow.is_floating_point():
+        raise ValueError(
+            f"For these images flow must be floats of shape {shape} on {x.device}, but it is "
+            f"{flow.dtype} {tuple(flow.shape)} on {flow.device}. A flow (N, 2, H, W) needs "
+            ".permute(0, 2, 3, 1)."
+        )
+    dtype = torch.promote_types(x.dtype, flow.dtype)
+    wide = torch.promote_types(dtype, torch.float32)
+    return differentiable_warp(x.to(wide), flow.to(wide).movedim(3, 1), grid_unit(x)).to(dtype)

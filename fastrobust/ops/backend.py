@@ -89,15 +89,6 @@ def _variant(value: Any) -> Hashable:
     return getattr(value, "variant", value)
 
 
-def _disagree(got: Any, want: Any) -> bool:
-    if isinstance(want, tuple):
-        return any(map(_disagree, got, want))
-    # In 16 bits the twin rounds before it adds the bias, which may cancel most of the value.
-    tolerance, finite = 5e-2 if want.element_size() == 2 else 1e-3, want.isfinite()
-    error, length = (t.where(finite, 0).norm(dtype=torch.float32) for t in (got - want, want))
-    return not error <= tolerance * length
-
-
 class Fused(Generic[P, R]):
     """Decorates an operation's twin, so that a call goes to the fast function of the same name.
 
@@ -123,14 +114,22 @@ class Fused(Generic[P, R]):
                 result = fast(*args, **kwargs)
         return self.twin(*args, **kwargs) if result is NotImplemented else result
 
+    def disagrees(self, got: Tensor, want: Tensor) -> bool:
+        # In 16 bits the twin rounds before it adds the bias, which may cancel most of the value.
+        tolerance, finite = 5e-2 if want.element_size() == 2 else 1e-3, want.isfinite()
+        error, length = (t.where(finite, 0).norm(dtype=torch.float32) for t in (got - want, want))
+        return not error <= tolerance * length
+
     def _guarded(self, fast: Callable, device: torch.device, args: Any, kwargs: Any) -> Any:
         key = (device, *map(_variant, args), *((k, _variant(v)) for k, v in kwargs.items()))
         if key in self._checked:
             return fast(*args, **kwargs)
         try:
             result = fast(*args, **kwargs)
-            if result is not NotImplemented and _disagree(result, self.twin(*args, **kwargs)):
-                raise ArithmeticError("its result differs from PyTorch's")
+            if result is not NotImplemented:
+                both = result, self.twin(*args, **kwargs)
+                if any(map(self.disagrees, *(r if isinstance(r, tuple) else [r] for r in both))):
+                    raise ArithmeticError("its result differs from PyTorch's")
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # Triton's compiler and launcher raise many unrelated types.
@@ -140,3 +139,12 @@ class Fused(Generic[P, R]):
         if result is not NotImplemented:
             self._checked.add(key)
         return result
+
+
+class FusedStep(Fused[P, R]):
+    """A step that follows a sum's sign. Where the terms cancel, rounding decides which way."""
+
+    def disagrees(self, got: Tensor, want: Tensor) -> bool:
+        typical = want.nan_to_num(0, 0, 0).abs().sum() / want.count_nonzero().clamp(min=1)
+        near = torch.isclose(got, want, rtol=1e-2, atol=1e-2 * float(typical), equal_nan=True)
+        return bool((~near).sum() > 0.02 * near.numel())

@@ -1,5 +1,6 @@
 """Launches the C++ kernels of csrc/. They take float32, and leave other dtypes to the twins."""
 
+from functools import partial
 from typing import Any
 
 import torch  # Before the extension, so that both use torch's OpenMP runtime.
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from fastrobust.ops import memory
 from fastrobust.ops.layers import Filter, channels_last
+from fastrobust.ops.sites import Sites, addresses
 
 import _fastrobust_C as extension  # isort: skip
 
@@ -18,8 +20,12 @@ _MIN_WINOGRAD_TILES = 12
 
 def _launch(kernel: Any, *args: Any) -> None:
     """Pass tensors by address. `args` keeps them alive until the kernel returns."""
-    raw = (a.data_ptr() if isinstance(a, Tensor) else 0 if a is None else a for a in args)
-    kernel(*raw, torch.get_num_threads())
+    kernel(*addresses(*args), torch.get_num_threads())
+
+
+_sites = Sites(lambda name, *args: _launch(partial(isa.sites, name), *args))
+warp, warp_gradient, flow_step = _sites.warp, _sites.warp_gradient, _sites.flow_step
+lattice_step, transport = _sites.lattice_step, _sites.transport
 
 
 def _floats(*tensors: Tensor | None) -> list[Tensor | None]:

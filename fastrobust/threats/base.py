@@ -3,9 +3,10 @@
 import math
 from typing import Any, Protocol, runtime_checkable
 
+import torch
 from torch import Tensor
 
-from fastrobust.ops import noise
+from fastrobust.ops import noise, rows
 
 
 class Noise:
@@ -27,7 +28,15 @@ class Noise:
 
     def uniform(self, *shape: int) -> Tensor:
         """New values (N, *shape) in (-1, 1)."""
-        return 2 * noise.uniform(self.keys, **self._next(shape)).view(-1, *shape) - 1
+        place, keys = self._next(shape), self.keys
+        if place["first"]:
+            return 2 * noise.uniform(keys, **place).view(-1, *shape) - 1
+        # The same values as a random start in the cube around 0.5, which has a kernel.
+        centre, radius = (
+            self.reach.new_full(size, 0.5) for size in [(1, place["width"]), (len(keys),)]
+        )
+        cube = torch.full_like(keys[:, 0], rows.LINF)
+        return rows.random_start(centre, cube, radius, keys).mul_(2).sub_(1).view(-1, *shape)
 
     def normal(self, *shape: int) -> Tensor:
         """New standard Gaussian values (N, *shape)."""
@@ -38,9 +47,8 @@ class Noise:
 class Threat(Protocol):
     """A set of images around each clean image `x` in [0, 1], described by a bounded parameter.
 
-    Parameters are float tensors with a row per sample. Two more methods are optional:
-    ``direction(grad, parameter, x)`` gives the ascent direction, by default the gradient's sign,
-    and ``penalty(parameter, x)`` gives a cost (N,) that searches subtract from their goal.
+    Parameters are float tensors with a row per sample. The manual lists the optional members,
+    and `fastrobust.testing.check_threat` tests a threat.
     """
 
     @property
@@ -63,6 +71,11 @@ class Threat(Protocol):
     def check(self, parameter: Tensor, x: Tensor) -> Tensor:
         """Whether each sample's parameter is allowed, (N,) in bool."""
         ...
+
+
+def span(threat: Threat) -> float:
+    """The length of a step from the centre of the set to its edge."""
+    return getattr(threat, "span", threat.eps)
 
 
 def direction(threat: Threat, grad: Tensor, parameter: Tensor, x: Tensor) -> Tensor:

@@ -1,0 +1,139 @@
+// The flow warp: bilinear, with zeros outside the image. Every read is a gather from the clean image
+// and every write is to the thread's own pixel, so there are no atomics and no grid is stored.
+
+// The clean images. Row r of a flow warps image r % images.
+struct Source {
+  const float* x;
+  Index images, channels, height, width;
+  double unit_x, unit_y;  // The pixels in one unit of flow.
+
+  FR_INLINE int sites() const { return int(height * width); }
+  FR_INLINE const float* plane(Index row, int c) const { return x + (row % images * channels + c) * sites(); }
+};
+
+// The two neighbouring positions that a pixel reads along one axis.
+struct Span {
+  Vec share;
+  IVec low, high;
+  decltype(Vec{} < 0.f) has_low, has_high;
+
+  FR_INLINE Span(Vec own, Vec shift, int length) {
+    // Splitting the shift, and not the position, makes a zero flow exactly the identity.
+    const float far = length + 1.f;
+    const Vec whole = floor(abs(shift) < far ? shift : splat(far)), first = own + whole;
+    share = abs(shift) < far ? shift - whole : shift * 0.f;
+    has_low = (first >= 0.f) & (first < float(length));
+    has_high = (first >= -1.f) & (first < length - 1.f);
+    low = has_low ? to_int(first) : IVec{};
+    high = has_high ? to_int(first) + 1 : IVec{};
+  }
+};
+
+struct Cell {
+  Span across, down;
+  int width;
+
+  struct Corners {
+    Vec top_left, top_right, bottom_left, bottom_right;
+  };
+
+  FR_INLINE Cell(const Source& s, Pixels own, Vec flow_x, Vec flow_y)
+      : across(own.column, flow_x * float(s.unit_x), int(s.width)),
+        down(own.row, flow_y * float(s.unit_y), int(s.height)),
+        width(int(s.width)) {}
+
+  FR_INLINE Corners corners(const float* plane) const {
+    const IVec top = down.low * width, bottom = down.high * width;
+    return {(down.has_low & across.has_low) ? gather(plane, top + across.low) : Vec{},
+            (down.has_low & across.has_high) ? gather(plane, top + across.high) : Vec{},
+            (down.has_high & across.has_low) ? gather(plane, bottom + across.low) : Vec{},
+            (down.has_high & across.has_high) ? gather(plane, bottom + across.high) : Vec{}};
+  }
+
+  FR_INLINE Vec value(const float* plane) const {
+    const Corners c = corners(plane);
+    return lerp(lerp(c.top_left, c.top_right, across.share), lerp(c.bottom_left, c.bottom_right, across.share),
+                down.share);
+  }
+
+  // The flow's gradient, from that of this row's warped image. Returns the latter's magnitude.
+  FR_INLINE Vec pull(const Source& s, Index row, const float* grad, int at, int n, Vec* slope) const {
+    Vec right{}, below{}, magnitude{};
+    for (int channel = 0; channel < s.channels; ++channel) {
+      const Vec g = load(grad + (row * s.channels + channel) * s.sites() + at, n);
+      const Corners c = corners(s.plane(row, channel));
+      right += g * lerp(c.top_right - c.top_left, c.bottom_right - c.bottom_left, down.share);
+      below += g * lerp(c.bottom_left - c.top_left, c.bottom_right - c.top_right, across.share);
+      magnitude += abs(g);
+    }
+    slope[0] = right * float(s.unit_x);
+    slope[1] = below * float(s.unit_y);
+    return magnitude;
+  }
+};
+
+FR_INLINE Cell cell_at(const Source& s, const float* flow, Index row, int at, int n) {
+  const float* const own = flow + 2 * row * s.sites() + at;
+  return Cell(s, pixels_at(at, int(s.width)), load(own, n), load(own + s.sites(), n));
+}
+
+struct Warp {
+  Source s;
+  const float* flow;
+  float* image;
+
+  FR_INLINE void operator()(Index row, int at, int n) const {
+    const Cell cell = cell_at(s, flow, row, at, n);
+    for (int c = 0; c < s.channels; ++c)
+      store(image + (row * s.channels + c) * s.sites() + at, cell.value(s.plane(row, c)), n);
+  }
+};
+
+struct WarpGradient {
+  Source s;
+  const float *flow, *grad;
+  float* out;
+
+  FR_INLINE void operator()(Index row, int at, int n) const {
+    Vec slope[2];
+    cell_at(s, flow, row, at, n).pull(s, row, grad, at, n, slope);
+    for (int p = 0; p < 2; ++p) store(out + (2 * row + p) * s.sites() + at, slope[p], n);
+  }
+};
+
+// A whole StAdv step: both gradients, the update, the projection and the next image.
+struct FlowStep {
+  Source s;
+  const float *flow, *grad;
+  Update update;
+  double eps;
+  float *new_flow, *image, *moved;
+
+  FR_INLINE void operator()(Index row, int at, int n) const {
+    const int sites = s.sites(), width = int(s.width);
+    const float* const field = flow + 2 * row * sites;
+    const Pixels own = pixels_at(at, width);
+    const Vec old[2] = {load(field + at, n), load(field + sites + at, n)};
+    Vec slope[2], roughness[2] = {}, next[2];
+    const Vec magnitude = Cell(s, own, old[0], old[1]).pull(s, row, grad, at, n, slope);
+    // Any number of threads may write here, since all write the same.
+    if (any(finite_or_zero(magnitude) > 0.f)) moved[row] = 1;
+    if (update.tau != 0) {
+      add_roughness<2>(field, sites, at - 1, own.column > 0.f, old, roughness);
+      add_roughness<2>(field, sites, at + 1, own.column < width - 1.f, old, roughness);
+      add_roughness<2>(field, sites, at - width, own.row > 0.f, old, roughness);
+      add_roughness<2>(field, sites, at + width, own.row < s.height - 1.f, old, roughness);
+    }
+    FR_UNROLL for (int p = 0; p < 2; ++p) {
+      const Index place = (2 * row + p) * sites + at;
+      const Vec position = p ? own.row : own.column;
+      const float length = float(p ? s.height : s.width), step = 1 / float(p ? s.unit_y : s.unit_x);
+      const Vec ahead = old[p] + update(slope[p], roughness[p], place, n);
+      const Vec inside = clip(ahead, (-0.5f - position) * step, (length - 0.5f - position) * step);
+      store(new_flow + place, next[p] = clip(inside, splat(-float(eps)), splat(float(eps))), n);
+    }
+    const Cell cell(s, own, next[0], next[1]);
+    for (int c = 0; c < s.channels; ++c)
+      store(image + (row * s.channels + c) * sites + at, box(cell.value(s.plane(row, c))), n);
+  }
+};
