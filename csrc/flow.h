@@ -101,13 +101,34 @@ struct WarpGradient {
   }
 };
 
+// The flows that a pixel may have along axis p: within eps, and within the image's outer edge.
+FR_INLINE Vec confine(const Source& s, Pixels own, int p, Vec flow, float eps) {
+  const Vec position = p ? own.row : own.column;
+  const float length = float(p ? s.height : s.width), step = 1 / float(p ? s.unit_y : s.unit_x);
+  return clip(clip(flow, (-0.5f - position) * step, (length - 0.5f - position) * step), splat(-eps), splat(eps));
+}
+
+// What a step writes.
+struct Stepped {
+  float *flow, *image, *moved;
+
+  FR_INLINE void operator()(const Source& s, Index row, int at, int n, Pixels own, const Vec* next, Vec magnitude) const {
+    // Any number of threads may write here, since all write the same.
+    if (any(finite_or_zero(magnitude) > 0.f)) moved[row] = 1;
+    for (int p = 0; p < 2; ++p) store(flow + (2 * row + p) * s.sites() + at, next[p], n);
+    const Cell cell(s, own, next[0], next[1]);
+    for (int c = 0; c < s.channels; ++c)
+      store(image + (row * s.channels + c) * s.sites() + at, box(cell.value(s.plane(row, c))), n);
+  }
+};
+
 // A whole StAdv step: both gradients, the update, the projection and the next image.
 struct FlowStep {
   Source s;
   const float *flow, *grad;
   Update update;
   double eps;
-  float *new_flow, *image, *moved;
+  Stepped finish;
 
   FR_INLINE void operator()(Index row, int at, int n) const {
     const int sites = s.sites(), width = int(s.width);
@@ -116,8 +137,6 @@ struct FlowStep {
     const Vec old[2] = {load(field + at, n), load(field + sites + at, n)};
     Vec slope[2], roughness[2] = {}, next[2];
     const Vec magnitude = Cell(s, own, old[0], old[1]).pull(s, row, grad, at, n, slope);
-    // Any number of threads may write here, since all write the same.
-    if (any(finite_or_zero(magnitude) > 0.f)) moved[row] = 1;
     if (update.tau != 0) {
       add_roughness<2>(field, sites, at - 1, own.column > 0.f, old, roughness);
       add_roughness<2>(field, sites, at + 1, own.column < width - 1.f, old, roughness);
@@ -125,15 +144,55 @@ struct FlowStep {
       add_roughness<2>(field, sites, at + width, own.row < s.height - 1.f, old, roughness);
     }
     FR_UNROLL for (int p = 0; p < 2; ++p) {
-      const Index place = (2 * row + p) * sites + at;
-      const Vec position = p ? own.row : own.column;
-      const float length = float(p ? s.height : s.width), step = 1 / float(p ? s.unit_y : s.unit_x);
-      const Vec ahead = old[p] + update(slope[p], roughness[p], place, n);
-      const Vec inside = clip(ahead, (-0.5f - position) * step, (length - 0.5f - position) * step);
-      store(new_flow + place, next[p] = clip(inside, splat(-float(eps)), splat(float(eps))), n);
+      const Vec move = update(slope[p], roughness[p], (2 * row + p) * sites + at, n);
+      next[p] = confine(s, own, p, old[p] + move, float(eps));
     }
-    const Cell cell(s, own, next[0], next[1]);
-    for (int c = 0; c < s.channels; ++c)
-      store(image + (row * s.channels + c) * sites + at, box(cell.value(s.plane(row, c))), n);
+    finish(s, row, at, n, own, next, magnitude);
+  }
+};
+
+// A step towards the best of the nine nearest corners of the bilinear pieces.
+struct CornerStep {
+  Source s;
+  const float *flow, *grad;
+  double size, eps;
+  Stepped finish;
+
+  FR_INLINE void operator()(Index row, int at, int n) const {
+    const int sites = s.sites(), width = int(s.width);
+    const Pixels own = pixels_at(at, width);
+    Vec old[2], centre[2], corner[2][3], share[2][3], worth[3][3] = {}, magnitude{};
+    FR_UNROLL for (int p = 0; p < 2; ++p) {
+      const float unit = float(p ? s.unit_y : s.unit_x);
+      const Vec most = max(-floor(-min(splat(float(eps * (p ? s.unit_y : s.unit_x))), splat(1e6f))) - 1.f, Vec{});
+      old[p] = load(flow + (2 * row + p) * sites + at, n);
+      const Vec position = p ? own.row : own.column, last = float(p ? s.height : s.width) - 1.f - position;
+      centre[p] = clip(clip(floor(old[p] * unit + 0.5f), -most, most), -position, last);
+      FR_UNROLL for (int k = 0; k < 3; ++k) {
+        corner[p][k] = confine(s, own, p, (centre[p] + float(k - 1)) / unit, float(eps));
+        share[p][k] = abs(corner[p][k] * unit - centre[p]);
+      }
+    }
+    for (int c = 0; c < s.channels; ++c) {
+      const Vec g = load(grad + (row * s.channels + c) * sites + at, n);
+      magnitude += abs(g);
+      FR_UNROLL for (int k = 0; k < 9; ++k) {
+        const Vec i = own.row + centre[1] + float(k / 3 - 1), j = own.column + centre[0] + float(k % 3 - 1);
+        const auto inside = (i >= 0.f) & (i < float(s.height)) & (j >= 0.f) & (j < float(width));
+        const Vec value = gather(s.plane(row, c), inside ? to_int(i) * width + to_int(j) : IVec{});
+        worth[k / 3][k % 3] += inside ? g * value : Vec{};
+      }
+    }
+    Vec best = worth[1][1], next[2] = {corner[0][1], corner[1][1]};
+    FR_UNROLL for (int k = 0; k < 9; ++k) {
+      const int i = k / 3, j = k % 3;
+      const Vec level = lerp(worth[1][1], worth[1][j], share[0][j]);
+      const Vec value = lerp(level, lerp(worth[i][1], worth[i][j], share[0][j]), share[1][i]);
+      next[0] = value > best ? corner[0][j] : next[0];
+      next[1] = value > best ? corner[1][i] : next[1];
+      best = max(best, value);
+    }
+    FR_UNROLL for (int p = 0; p < 2; ++p) next[p] = clip(next[p], old[p] - float(size), old[p] + float(size));
+    finish(s, row, at, n, own, next, magnitude);
   }
 };

@@ -44,6 +44,7 @@ void sites(const std::string& name, const std::vector<Index>& words) {
   if (name == "warp") return unpack<Warp>(words);
   if (name == "warp_gradient") return unpack<WarpGradient>(words);
   if (name == "flow_step") return unpack<FlowStep>(words);
+  if (name == "corner_step") return unpack<CornerStep>(words);
   if (name == "lattice_step") return unpack<LatticeStep>(words);
   if (name == "transport") return unpack<Transport>(words);
   throw std::invalid_argument(name);

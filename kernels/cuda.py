@@ -19,4 +19,4 @@ def _launch(name: str, *args: Any) -> None:
 
 _sites = Sites(_launch if cuda_sites and torch.version.cuda and torch.cuda.is_available() else None)
 warp, warp_gradient, flow_step = _sites.warp, _sites.warp_gradient, _sites.flow_step
-lattice_step, transport = _sites.lattice_step, _sites.transport
+corner_step, lattice_step, transport = _sites.corner_step, _sites.lattice_step, _sites.transport

@@ -98,8 +98,9 @@ class PGD(Ascent):
         pixels: The fewest and the most pixels that an l1 step moves; steps cover that range
             evenly. By default the number falls from 1% of the image to one.
         rule: Outside lp and LPIPS: ``"step"`` along the threat's direction, ``"adam"`` with
-            `step_size` as its rate, or ``"frank_wolfe"``. By default it is the papers': Adam for
-            StAdv and ReColor, and Frank-Wolfe for JPEG in l1. A variation pair takes steps.
+            `step_size` as its rate, ``"frank_wolfe"``, or ``"two_sided"`` to see past a warp's kink
+            at zero. By default it is the papers': Adam for StAdv and ReColor, and Frank-Wolfe for
+            JPEG in l1. A variation pair takes steps.
         random_start: By default true, but false for StAdv, ReColor and Wasserstein.
     """
 
@@ -111,7 +112,7 @@ class PGD(Ascent):
         super().__post_init__()
         check_choice("schedule", self.schedule, ("constant", "cosine"))
         rule = self.rule or self._usual("rule")
-        rules = ["step"] + ["adam"] * (not (is_fused(self.threat) or type(self.threat) is LPIPS))
+        rules = ["step"] + ["adam", "two_sided"] * (not (is_fused(self.threat) or type(self.threat) is LPIPS))
         rules += ["frank_wolfe"] * hasattr(self.threat, "vertex")
         check_choice(f"The rule in {self.threat!r}", rule, rules)
         if rule == "frank_wolfe" and (self.step_size or self.schedule != "constant"):

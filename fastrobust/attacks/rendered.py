@@ -71,6 +71,9 @@ class ThreatLanes(Rendered):
         with state.exact(grad.device):
             slope = self._slope(self._image, grad)
             moved = has_slope(slope)
+            if self._job.rule == "two_sided":  # The slope beyond a kink at 0, fading with time.
+                mirrored = self._threat.render(-self.parameter, self._x)
+                slope = slope - (1 - step / self._job.steps) * self._slope(mirrored, grad)
             if self._penalty is not None:
                 slope = slope - self._slope(self._penalty.sum())
             self._begin(self._threat.project(self._stepped(step, slope), self._x))
@@ -90,9 +93,12 @@ class FlowLanes(Rendered):
     def move(self, step: int, grad: Tensor, score: Tensor | None) -> Tensor:
         assert isinstance(self._threat, StAdv)
         planes, unit = self.parameter.movedim(3, 1), self._threat.unit(self._x)
-        planes, self._image, self._moments, moved = flow.flow_step(
-            self._x, planes, grad, self._moments, unit, self._update(step)
-        )
+        x, update = self._x, self._update(step)
+        if self._job.rule == "two_sided":
+            planes, self._image, moved = flow.corner_step(x, planes, grad, unit, update)
+        else:
+            stepped = flow.flow_step(x, planes, grad, self._moments, unit, update)
+            planes, self._image, moved, self._moments = stepped
         self.parameter = planes.movedim(1, 3)
         return moved > 0
 

@@ -25,7 +25,7 @@ def _launch(kernel: Any, *args: Any) -> None:
 
 _sites = Sites(lambda name, *args: _launch(partial(isa.sites, name), *args))
 warp, warp_gradient, flow_step = _sites.warp, _sites.warp_gradient, _sites.flow_step
-lattice_step, transport = _sites.lattice_step, _sites.transport
+corner_step, lattice_step, transport = _sites.corner_step, _sites.lattice_step, _sites.transport
 
 
 def _floats(*tensors: Tensor | None) -> list[Tensor | None]:

@@ -4,6 +4,8 @@ A flow here is planar, (R, 2, H, W), horizontal then vertical, and row r warps `
 is the pixels in one unit of it, along each axis.
 """
 
+import itertools
+import math
 from typing import Any
 
 import torch
@@ -90,13 +92,43 @@ def confine(flow: Tensor, unit: Unit, eps: float) -> Tensor:
     return torch.stack(planes, 1).clamp(-eps, eps)
 
 
+def _stepped(x: Tensor, flow: Tensor, grad: Tensor, unit: Unit) -> tuple[Tensor, Tensor, Tensor]:
+    moved = grad.abs().sum(1).nan_to_num(0, 0, 0).flatten(1).amax(1).sign()
+    return flow, sample(x, flow, unit).clamp(0, 1), moved
+
+
 @FusedStep
 def flow_step(
     x: Tensor, flow: Tensor, grad: Tensor, moments: Tensor, unit: Unit, update: field.Update
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """From the warped image's gradient: the next flow, its image, the moments, and for each row
-    1 if it had a gradient."""
+    """A sign step or Adam's, from the warped image's gradient.
+
+    Returns:
+        The next flow, its image, 1 for each row that had a gradient, and the next moments.
+    """
     flow, moments = field.ascend(flow, warp_gradient.twin(x, flow, grad, unit), moments, update)
-    flow = confine(flow, unit, update.eps)
-    moved = grad.abs().sum(1).nan_to_num(0, 0, 0).flatten(1).amax(1).sign()
-    return flow, sample(x, flow, unit).clamp(0, 1), moments, moved
+    return *_stepped(x, confine(flow, unit, update.eps), grad, unit), moments
+
+
+@FusedStep
+def corner_step(
+    x: Tensor, flow: Tensor, grad: Tensor, unit: Unit, update: field.Update
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Move each pixel towards the best of the nine nearest corners of its bilinear pieces.
+
+    A gradient sees only the piece that the pixel is in, and so stays on the side where it began.
+    For a bound of up to a pixel, the best corner is the exact optimum of the linearised goal. It
+    has no penalty, and returns what `flow_step` does but for the moments.
+    """
+    centre = []
+    for axis, own in enumerate(_places(flow)):
+        most = max(math.ceil(update.eps * unit[axis] - 1e-7) - 1, 0)
+        whole = (flow[:, axis] * unit[axis] + 0.5).floor().clamp(-most, most)
+        centre.append(whole.clamp(-own, len(own) - 1 - own))
+    best, target = torch.full_like(flow[:, :1], -torch.inf), flow
+    for down, across in [(0, 0), *itertools.product((-1, 0, 1), repeat=2)]:
+        corner = torch.stack([(centre[0] + across) / unit[0], (centre[1] + down) / unit[1]], 1)
+        corner = confine(corner, unit, update.eps)
+        worth = (sample(x, corner, unit) * grad).sum(1, keepdim=True).nan_to_num(0, 0, 0)
+        best, target = best.maximum(worth), corner.where(worth > best, target)
+    return _stepped(x, target.clamp(flow - update.size, flow + update.size), grad, unit)

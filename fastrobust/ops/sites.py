@@ -70,16 +70,28 @@ class Sites:
         self._run("warp_gradient", flow, *inputs, out)
         return out
 
+    def _step(
+        self, name: str, x: Tensor, flow: Tensor, grad: Tensor, unit: Unit, *numbers: Any
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        out = _new(x, *flow.shape), _new(x, *grad.shape), x.new_zeros(len(flow))
+        inputs = *_source(x, unit), flow.contiguous(), grad.contiguous(), *numbers
+        self._run(name, flow, *inputs, *out)
+        return out
+
     def flow_step(
         self, x: Tensor, flow: Tensor, grad: Tensor, moments: Tensor, unit: Unit, update: Update
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         if not self._takes(x, flow, grad, moments):
             return NotImplemented
         numbers, moments = _update(moments, update)
-        out, image, moved = _new(x, *flow.shape), _new(x, *grad.shape), x.new_zeros(len(flow))
-        inputs = *_source(x, unit), flow.contiguous(), grad.contiguous(), *numbers
-        self._run("flow_step", flow, *inputs, out, image, moved)
-        return out, image, moments, moved
+        return *self._step("flow_step", x, flow, grad, unit, *numbers), moments
+
+    def corner_step(
+        self, x: Tensor, flow: Tensor, grad: Tensor, unit: Unit, update: Update
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        if not self._takes(x, flow, grad):
+            return NotImplemented
+        return self._step("corner_step", x, flow, grad, unit, float(update.size), float(update.eps))
 
     def lattice_step(
         self, offsets: Tensor, slope: Tensor, moments: Tensor, update: Update

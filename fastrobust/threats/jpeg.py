@@ -76,7 +76,7 @@ class JPEG(Cube):
 
     @property
     def span(self) -> float:
-        return min(self.eps, _CAP) if self.norm == "l1" else self.eps
+        return min(self.eps, 2 * _CAP) if self.norm == "l1" else self.eps
 
     def start(self, x: Tensor, noise: Noise | None) -> Tensor:
         check_planes(self, x, colour=True)

@@ -32,6 +32,7 @@ class StAdv(Cube):
 
     recordable: ClassVar[bool] = True
     rule: ClassVar[str] = "adam"
+    suite_rule: ClassVar[str] = "two_sided"
     random_start: ClassVar[bool] = False
     step_share: ClassVar[float] = 0.01 / 0.05
     pair_share: ClassVar[float] = 1 / 255 / 0.03
@@ -109,6 +110,10 @@ class Elastic(Cube):
 
     def __repr__(self) -> str:
         return f"Elastic({self.eps:g} pixels{', zoom=True' * bool(self.zoom)})"
+
+    @property
+    def suite_rule(self) -> str:
+        return "two_sided" if self.eps <= 1 and not self.zoom else "step"
 
     def start(self, x: Tensor, noise: Noise | None) -> Tensor:
         check_planes(self, x)

@@ -46,8 +46,8 @@ class Wasserstein:
 
     recordable: ClassVar[bool] = True
     random_start: ClassVar[bool] = False
-    step_share: ClassVar[float] = 0.01
-    span: ClassVar[float] = 1.0  # Steps are in mass, and this is a whole pixel's.
+    step_share: ClassVar[float] = 0.01 / 0.25
+    span: ClassVar[float] = 0.25  # Steps are in mass. Longer ones than twice this gain nothing.
 
     def __post_init__(self) -> None:
         set_amount(self, "eps")
