@@ -1,6 +1,6 @@
 """Train image classifiers to withstand attacks they never saw, and measure whether they do."""
 
-from fastrobust import models, ops, presets
+from fastrobust import models, ops, presets, testing
 from fastrobust.attacks.apgd import APGD, apgd
 from fastrobust.attacks.autoattack import AutoAttack
 from fastrobust.attacks.carlini_wagner import CW2, carlini_wagner
@@ -21,7 +21,7 @@ from fastrobust.objectives.base import Objective
 from fastrobust.objectives.domains import Avg, Max, REx
 from fastrobust.objectives.extremes import EAT, RAMP
 from fastrobust.objectives.single import AT, MSD, TRADES
-from fastrobust.objectives.variation import ATVR, TRADESVR, Variation
+from fastrobust.objectives.variation import ATVR, PATVR, TRADESVR, Variation
 from fastrobust.ops.backend import FallbackError, use_backend
 from fastrobust.threats import (
     JPEG,
@@ -54,6 +54,7 @@ __all__ = [
     "LPA",
     "LPIPS",
     "MSD",
+    "PATVR",
     "PGD",
     "PPGD",
     "RAMP",
@@ -98,6 +99,7 @@ __all__ = [
     "pgd",
     "presets",
     "quantize",
+    "testing",
     "train",
     "train_atvr",
     "train_rex",

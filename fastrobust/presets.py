@@ -1,6 +1,6 @@
-"""The attacks of Ibrahim et al. (2022), tuned as in that paper, for reproducing its tables.
+"""The attacks of Ibrahim et al. and Dai et al. (2022), tuned as there, to reproduce their tables.
 
-They are not this library's defaults, and some are weak: the paper's P1 is close to noise.
+They are not this library's defaults, and some are weak: the REx paper's P1 is close to noise.
 """
 
 import math
@@ -18,9 +18,18 @@ from fastrobust.attacks.goals import Goal
 from fastrobust.attacks.job import Job
 from fastrobust.attacks.msd import MSDAttack
 from fastrobust.attacks.pgd import PGD
-from fastrobust.threats import L1, L2, Linf, Noise
+from fastrobust.threats import JPEG, L1, L2, Elastic, Linf, Noise, ReColor, StAdv, Wasserstein
 
-__all__ = ["REX_CIFAR10", "REX_CIFAR10_TUNED", "REX_MNIST", "PaperPGD", "Tunings"]
+__all__ = [
+    "ATVR_SOURCES",
+    "ATVR_TARGETS",
+    "REX_CIFAR10",
+    "REX_CIFAR10_TUNED",
+    "REX_MNIST",
+    "REX_TARGETS",
+    "PaperPGD",
+    "Tunings",
+]
 
 
 class _OnePixel(L1):
@@ -138,3 +147,36 @@ REX_CIFAR10_TUNED = replace(
     REX_CIFAR10,
     **_pgds((10, 0.5, 8 / 255), (20 / 255, 15 / 255, 2 / 255), steps=10, sparse=20 * 20 / 255),
 )
+
+
+def _adam(threat: StAdv | ReColor, lr: float, steps: int = 100) -> PGD:
+    return PGD(threat, steps=steps, step_size=lr, loss="margin", keep="last")
+
+
+def _signed(threat: JPEG | Elastic) -> PGD:
+    return PGD(threat, steps=20, step_size=threat.eps / math.sqrt(20), keep="last")
+
+
+def _transported(eps: float) -> PGD:
+    return PGD(Wasserstein(eps), steps=300, step_size=0.01, keep="last")
+
+
+# Single runs, scored on their last iterate.
+ATVR_TARGETS = {
+    "stadv": _adam(StAdv(0.05), 0.01),
+    "recolor": _adam(ReColor(0.06), 0.001),
+    "jpeg_linf": _signed(JPEG(0.125)),
+    "jpeg_l1": PGD(JPEG(64, norm="l1"), steps=20, keep="last"),
+    "elastic": _signed(Elastic(0.25, zoom=True)),
+    "wasserstein_0.007": _transported(0.007),
+    "wasserstein_0.01": _transported(0.01),
+}
+REX_TARGETS = {
+    "stadv": _adam(StAdv(0.05, tau=0.05), 0.001),
+    "recolor": _adam(ReColor(0.06, tau=0.05), 0.001),
+}
+# For training: the attack, and the search for the variation pair.
+ATVR_SOURCES = {
+    name: (_adam(threat, lr, 10), PGD(threat, steps=10, step_size=1 / 255, keep="last"))
+    for name, threat, lr in (("stadv", StAdv(0.03), 0.01), ("recolor", ReColor(0.04), 0.001))
+}

@@ -1,7 +1,14 @@
 """Triton and CUDA kernels and their launchers, named after the operations in `fastrobust.ops`."""
 
 from fastrobust.kernels.convolution import conv, conv_method
-from fastrobust.kernels.cuda import corner_step, flow_step, lattice_step, transport, warp, warp_gradient
+from fastrobust.kernels.cuda import (
+    corner_step,
+    flow_step,
+    lattice_step,
+    transport,
+    warp,
+    warp_gradient,
+)
 from fastrobust.kernels.epilogue import pointwise
 from fastrobust.kernels.plane import to_plane
 from fastrobust.kernels.rows import pair_ascent, step, topk
@@ -9,8 +16,8 @@ from fastrobust.kernels.start import random_start
 
 __all__ = [
     "conv",
-    "corner_step",
     "conv_method",
+    "corner_step",
     "flow_step",
     "lattice_step",
     "pair_ascent",

@@ -12,7 +12,7 @@ from fastrobust.threats.lpips import Held, Ruler, lengths, unit
 _PROBE = 0.1  # The length in pixels over which a direction's effect on the features is measured.
 _DEPTH = 0.2  # The authors' projection aims 0.1 inside their bound of 0.5.
 _ENOUGH = 1.0  # LPA and PPGD ignore a margin beyond this.
-_MOMENTUM = 0.8
+_STIFFNESS, _LAST_SHARE = 3.0, 0.05
 
 
 class _Perceptual(Lanes):
@@ -47,20 +47,23 @@ class _Perceptual(Lanes):
         last = step + 1 == self._job.steps
         self._place(self._ruler.project(z, self._eps, depth) if last else z.clamp(0, 1))
 
-    def _penalised_step(
-        self, grad: Tensor, weight: Tensor | float, size: float, floor: float
-    ) -> Tensor:
-        """Up the goal less `weight` times the excess distance, by `size` in LPIPS."""
-        excess = weight * (self._distance > self._eps) * self._point.slope()
-        heading, z = unit(grad.nan_to_num(0, 0, 0) - excess), self.parameter
+    def _stride(self, towards: Tensor, size: float, floor: float = 1e-8) -> Tensor:
+        """The move along a direction that is `size` long in LPIPS."""
+        heading, z = unit(towards), self.parameter
         rate = self._ruler.between(z + _PROBE * heading, self._point.features.detach()) / _PROBE
         return size / (rate + floor) * heading
 
+    def _penalised(self, grad: Tensor, weight: Tensor | float) -> Tensor:
+        """The gradient of the goal less `weight` times the excess distance."""
+        return (
+            grad.nan_to_num(0, 0, 0) - weight * (self._distance > self._eps) * self._point.slope()
+        )
+
 
 class SurfaceLanes(_Perceptual):
-    """Steps with momentum along the surface of the set, each with Newton's step back onto it.
+    """Steps with momentum, whose multiplier on the distance holds them near the set's surface.
 
-    Only the goal's direction matters, so the logits' scale does not.
+    Only the direction of the goal's gradient matters, so the logits' scale does not.
     """
 
     def __init__(self, x: Tensor, keys: Tensor, job: Job) -> None:
@@ -68,18 +71,16 @@ class SurfaceLanes(_Perceptual):
         self._velocity = torch.zeros_like(self.parameter)
 
     def move(self, step: int, grad: Tensor, score: Tensor | None) -> Tensor:
-        z, slope, up = self.parameter, self._point.slope(), unit(grad)
+        job, z, up, normal = self._job, self.parameter, unit(grad), unit(self._point.slope())
         free = ((z > 0) | (up > 0)) & ((z < 1) | (up < 0))
-        normal, steepness = unit(slope), lengths(slope)
-
-        def along(v: Tensor) -> Tensor:
-            return v - (v * normal).sum((1, 2, 3), keepdim=True) * normal
-
-        self._velocity = along(self._velocity) * _MOMENTUM + along(up * free)
-        # At the clean image the distance has no slope, and the first step is a probe.
-        scale = torch.where(steepness > 0, 1 / steepness, _PROBE)
-        back = (self._eps - self._distance) * normal
-        self._advance(step, z + scale * (self._job.size(step) * unit(self._velocity) + back))
+        tangent = (up * normal).sum((1, 2, 3), keepdim=True).clamp(min=0.02)
+        excess = (self._distance / self._eps).nan_to_num(1, 1) - 1
+        weight = (tangent + _STIFFNESS * excess).clamp(min=0)
+        momentum = 0.9 if job.steps >= 50 else 0.8
+        self._velocity = momentum * self._velocity + up * free - weight * normal
+        usual = self._eps * min(max(20 / job.steps, 0.5), 2) * _LAST_SHARE ** (step / job.steps)
+        size = usual if job.step_size is None else job.size(step)
+        self._advance(step, z + self._stride(self._velocity, size))
         return has_slope(grad)
 
 
@@ -92,7 +93,7 @@ class _FastLagrangian(_Perceptual):
 
     def move(self, step: int, grad: Tensor, score: Tensor | None) -> Tensor:
         growth = 10 ** (step / self._job.steps)
-        move = self._penalised_step(grad, growth, self._eps / growth, 1e-4)
+        move = self._stride(self._penalised(grad, growth), self._eps / growth, 1e-4)
         self._place((self.parameter + move).clamp(0, 1))
         return has_slope(grad)
 
@@ -117,7 +118,7 @@ class _Lagrangian(_Perceptual):
         if step and not step % self._round:
             self._weight = self._weight.where(self._distance < self._eps, self._weight * 10)
         size = self._eps * 0.1 ** (step % self._round / self._round)
-        move = self._penalised_step(grad * (self._margin < _ENOUGH), self._weight, size, 1e-8)
+        move = self._stride(self._penalised(grad * (self._margin < _ENOUGH), self._weight), size)
         self._advance(step, self.parameter + move.where(self._live, 0), _DEPTH)
         self._live &= ~self._broken.view_as(self._live)
         return has_slope(grad)

@@ -112,7 +112,9 @@ class PGD(Ascent):
         super().__post_init__()
         check_choice("schedule", self.schedule, ("constant", "cosine"))
         rule = self.rule or self._usual("rule")
-        rules = ["step"] + ["adam", "two_sided"] * (not (is_fused(self.threat) or type(self.threat) is LPIPS))
+        rules = ["step"] + ["adam", "two_sided"] * (
+            not (is_fused(self.threat) or type(self.threat) is LPIPS)
+        )
         rules += ["frank_wolfe"] * hasattr(self.threat, "vertex")
         check_choice(f"The rule in {self.threat!r}", rule, rules)
         if rule == "frank_wolfe" and (self.step_size or self.schedule != "constant"):

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from fastrobust.evaluation.parameters import Parameters
+
 # The codes of the samples that no stage broke.
 STANDING, MISCLASSIFIED, SKIPPED = -1, -2, -3
 
@@ -42,7 +44,8 @@ class Column:
         suites: Those that have run, in order. There are none for a configured attack.
         after: The columns whose broken samples this one skipped. If there are any, it gives no
             accuracy of its own, and serves only a union that includes them.
-        notes: Departures from the usual procedure.
+        notes: Departures from the usual procedure, and what the bound is in pixels.
+        parameters: Those of the examples, where a parameter is not the image itself.
     """
 
     attack: str
@@ -57,6 +60,7 @@ class Column:
     warnings: list[str] = field(default_factory=list)
     examples: Tensor | None = None
     gallery: Gallery | None = None
+    parameters: Parameters = field(default_factory=Parameters)
 
     @property
     def standing(self) -> Tensor:

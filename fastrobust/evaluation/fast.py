@@ -5,6 +5,7 @@ removed, so 1 is the boundary. It does not depend on the logits' scale.
 """
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,7 +21,8 @@ from fastrobust.engine import state
 from fastrobust.engine.network import searching
 from fastrobust.evaluation.judge import RIVALS
 from fastrobust.evaluation.trial import Trial
-from fastrobust.threats import L1, L2, Threat
+from fastrobust.threats import JPEG, L1, L2, LPIPS, Linf, Threat, Wasserstein
+from fastrobust.threats.base import span
 from fastrobust.threats.lp import Lp, is_fused
 
 _RIVAL = Misclassify("margin", rival=GIVEN)
@@ -30,13 +32,39 @@ _MISLED, _TIED = 2.0, 0.02  # The factor and the sum by which a probe's progress
 _RANKED_CLASSES, _RANKING_PRODUCTS = 50, 10**9  # At least so many, and more for a cheap model.
 
 
+class _Budget(NamedTuple):
+    """Steps for each stage, and the progress that earns the next.
+
+    Each threshold leaves room for the most that longer runs gained on three CIFAR-10 ResNets.
+    """
+
+    screening: int
+    worth: float
+    pursuit: int
+    nears: tuple[float, ...]
+    finish: int
+
+
+_SMOOTH = _Budget(3, 0.63, 30, (0.87,), 60)
+_RUGGED = _Budget(10, 0.5, 50, (0.8, 0.9, 0.9), 100)
+_SLOW = _Budget(10, 0.4, 50, (0.5, 0.75, 0.85), 200)
+
+
+def _budget(threat: Threat) -> _Budget:
+    """Longer searches go on gaining in l1, and still more where a budget is shared unevenly."""
+    if isinstance(threat, LPIPS | Wasserstein) or (
+        isinstance(threat, JPEG) and threat.norm == "l1"
+    ):
+        return _SLOW
+    return _SMOOTH if type(threat) in (Linf, L2) else _RUGGED
+
+
 class _Suite:
     def __init__(self, trial: Trial, threat: Threat) -> None:
         self.trial, self.threat = trial, threat
         self.rivals, self.gaps = trial.clean.rivals.clone(), trial.clean.gaps.clone()
         self.progress = torch.zeros_like(self.gaps)
-        # Longer searches go on gaining in l1, and nothing is known of a user's threat.
-        self.rugged = isinstance(threat, L1) or not is_fused(threat)
+        self.budget = _budget(threat)
 
     @property
     def best(self) -> Tensor:
@@ -46,9 +74,14 @@ class _Suite:
         threat = self.threat
         if is_fused(threat) and steps >= 30:
             return Adaptive(goal, threat, steps, random_start=random_start, keep="best")
-        if isinstance(threat, L1):  # Its default steps shrink already.
-            return PGD(threat, steps=steps, random_start=random_start).job(goal)
-        return Job(goal, threat, steps, 2 * threat.eps, "cosine", random_start, keep="best")
+        if isinstance(threat, L1) or type(threat) is LPIPS:  # Their default steps shrink already.
+            job = PGD(threat, steps=steps, random_start=random_start).job(goal)
+        else:
+            rule = getattr(threat, "suite_rule", "step")
+            size = 2 * span(threat)
+            job = Job(goal, threat, steps, size, "cosine", random_start, keep="best", rule=rule)
+        # A penalty would keep the search from part of the set, and more so for small logits.
+        return replace(job, penalized=False)
 
     def place(self, place: int) -> Tensor:
         return torch.full_like(self.rivals[:, :1], place)
@@ -83,21 +116,19 @@ class _Suite:
     def screen(self) -> None:
         self.trial.run("cross-entropy", self.ascent(Misclassify("ce"), 10))
         self.rank_rivals()
-        job = self.ascent(_RIVAL, 10 if self.rugged else 3, random_start=not is_fused(self.threat))
+        job = self.ascent(_RIVAL, self.budget.screening, random_start=not is_fused(self.threat))
         self.aim("screening", job, self.ranked, torch.ones_like(self.rivals, dtype=torch.bool))
 
     def pursue(self) -> None:
-        # Each threshold leaves room for the most that longer runs gained on three CIFAR-10 ResNets.
-        steps, worth, near = (50, 0.5, (0.8, 0.9, 0.9)) if self.rugged else (30, 0.63, (0.87,))
         places = self.ranked
-        chosen = self.progress.gather(1, places) >= worth
+        chosen = self.progress.gather(1, places) >= self.budget.worth
         chosen[:, 0] = True
-        self.aim("pursuit", self.ascent(_RIVAL, steps), places, chosen)
-        self.finish("near the boundary", near, self.trial.standing)
+        self.aim("pursuit", self.ascent(_RIVAL, self.budget.pursuit), places, chosen)
+        self.finish("near the boundary", self.budget.nears, self.trial.standing)
 
     def finish(self, name: str, nears: tuple[float, ...], among: Tensor) -> None:
         """Long runs in float32. Each of `nears` is the progress that earns one more restart."""
-        steps = 100 if self.rugged else 60
+        steps = self.budget.finish
         near, places = self.gaps.new_tensor(nears), self.ranked[:, :2]
         chosen = among[:, None, None] & (self.progress.gather(1, places)[:, :, None] >= near)
         places = places.repeat_interleave(len(nears), 1)
@@ -112,7 +143,9 @@ class _Suite:
 
     def nearest(self, name: str, steps: int, place: Tensor, chosen: Tensor) -> Tensor:
         """Search for the least norm. Return the radius over the distance found."""
-        steps *= 1 + self.rugged  # In l1 it needs about twice as long to reach the boundary.
+        steps *= 1 + isinstance(
+            self.threat, L1
+        )  # In l1 it needs about twice as long to reach the boundary.
         job = Nearest(_RIVAL, self.threat, steps, random_start=False, keep="best")
         target = self.rivals.gather(1, place)[:, 0]
         return self.trial.run(name, job, chosen, target, exact=True).clamp(min=0)

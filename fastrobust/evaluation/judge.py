@@ -85,6 +85,9 @@ class Judge:
             read = self.source.read([self.source.positions[rows] for rows in groups])
             yield from ((rows, x, hard(y)) for rows, (x, y) in zip(groups, read, strict=True))
 
+    def first_image(self) -> Tensor:
+        return next(iter(self.source.read([self.source.positions[:1]])))[0]
+
     def verdict(self, images: Tensor, y: Tensor, stream: int = 0) -> tuple[Tensor, Tensor]:
         """Whether each image is misclassified, and its logits. A random model votes."""
         if not survey(self.classifier, images).random:

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -99,6 +99,11 @@ class Report:
     def examples(self) -> dict[str, Tensor]:
         """By name, an image for each sample: a misclassified one, if one was found."""
         return {n: c.examples for n, c in self.columns.items() if c.examples is not None}
+
+    @property
+    def parameters(self) -> dict[str, Mapping[int, Tensor]]:
+        """By name and by sample, the flow, lattice or other parameter that renders its example."""
+        return {n: c.parameters for n, c in self.columns.items() if c.parameters}
 
     @property
     def attacks(self) -> dict[str, str]:

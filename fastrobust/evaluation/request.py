@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from fastrobust.attacks.configured import Adversary, Configured, threats_of
+from fastrobust.attacks.configured import Adversary, Configured, allows, threats_of
 from fastrobust.attacks.foreign import Attack
 from fastrobust.checks import check_choice
 from fastrobust.engine.inputs import as_tensor
@@ -91,7 +91,20 @@ def name_attacks(threats: Attacks) -> dict[str, Adversary]:
             raise TypeError(f"A threat's name must be text, but got {name!r}.")
         if not isinstance(attack, Configured):
             check_threat_type(attack)
+        elif attack.soft:
+            raise TypeError(
+                f"{attack!r} may leave its bound, so it is for training only. Evaluate its threat, "
+                "or LPA or PPGD in it."
+            )
     return named
+
+
+def check_fit(attacks: Mapping[str, Adversary], model: nn.Module, x: Tensor) -> None:
+    """Let each threat refuse these images or this model now, and not after hours of others."""
+    for attack in attacks.values():
+        for threat in threats_of(attack):
+            if not is_fused(threat):
+                allows(threat, model, threat.start(x, None), x)
 
 
 def check_groups(

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from tqdm.auto import tqdm
 
-from fastrobust.attacks.configured import Adversary, Configured
+from fastrobust.attacks.configured import Adversary, Configured, threats_of
 from fastrobust.engine import state
 from fastrobust.engine.network import averaged, repeated
 from fastrobust.engine.survey import forget_surveys
@@ -17,9 +17,10 @@ from fastrobust.evaluation import protocol, storage
 from fastrobust.evaluation.column import MISCLASSIFIED, SKIPPED, STANDING, Column
 from fastrobust.evaluation.judge import GRADIENT_DRAWS, Clean, Judge
 from fastrobust.evaluation.report import Report
-from fastrobust.evaluation.request import ball_of, fingerprint, is_bounded, text_of
+from fastrobust.evaluation.request import ball_of, check_fit, fingerprint, is_bounded, text_of
 from fastrobust.evaluation.suites import run_suite, suite_for
 from fastrobust.evaluation.trial import Trial
+from fastrobust.threats import StAdv
 
 _SUITE_RUNS = 30  # About how many searches of ten steps a suite is worth.
 
@@ -84,6 +85,8 @@ class _Sitting:
             codes = torch.where(self.report.correct, STANDING, MISCLASSIFIED).short()
             facts = ball_of(attack), is_bounded(attack), fingerprint(attack)
             column = Column(text_of(attack), codes, *facts)
+            flows = (t for t in threats_of(attack) if isinstance(t, StAdv))
+            column.notes += [threat.in_pixels(self.judge.first_image()) for threat in flows]
             if self.options.examples:
                 shape = len(codes), *self.clean.shape
                 column.examples = torch.empty(shape, dtype=torch.float32, device="cpu")
@@ -142,6 +145,7 @@ def measure(
     """`evaluate`, on checked arguments and without issuing the warnings."""
     quiet = None if options.verbose else True
     with evaluating(judge), tqdm(unit="image", leave=False, disable=quiet) as bar:
+        check_fit(attacks, judge.classifier, judge.first_image())
         clean = judge.clean()
         settings = protocol.describe(judge, clean, options.examples)
         report = stored or Report(clean.correct, {}, {}, settings, clean.doubts())

@@ -16,9 +16,12 @@ import torch
 from torch import Tensor
 
 from fastrobust.evaluation.column import Column, Gallery, Stage
+from fastrobust.evaluation.parameters import Parameters
 
-FORMAT, VERSION = "fastrobust report", 1
+FORMAT, VERSION = "fastrobust report", 2
 INDEX = "report.json"
+_JOURNAL_VERSION = "1"
+_PARAMETERS = "parameter_index", "parameter_bytes"  # What version 2 adds to a column's images.
 
 
 @contextmanager
@@ -78,7 +81,7 @@ class Journal:
     """
 
     def __init__(self, folder: Path | None, task: str = "", start: Tensor | str = "") -> None:
-        self._task = folder and folder / f"unfinished-{digest(str(VERSION), task)[:16]}"
+        self._task = folder and folder / f"unfinished-{digest(_JOURNAL_VERSION, task)[:16]}"
         self._folder = self._task and self._task / digest(start)[:16]
 
     def read(self, run: int) -> Iterator[dict[str, Tensor]]:
@@ -96,7 +99,7 @@ class Journal:
 def column_data(column: Column) -> dict[str, Any]:
     """All of a column but its images."""
     plain = {f.name: getattr(column, f.name) for f in fields(column)}
-    del plain["examples"], plain["gallery"]
+    del plain["examples"], plain["gallery"], plain["parameters"]
     return plain | {
         "broken_by": column.broken_by.tolist(),
         "stages": list(map(asdict, column.stages)),
@@ -105,6 +108,8 @@ def column_data(column: Column) -> dict[str, Any]:
 
 def _images(column: Column) -> dict[str, Tensor]:
     images = {} if column.examples is None else {"examples": column.examples}
+    if column.parameters:
+        images |= dict(zip(_PARAMETERS, column.parameters.tensors(), strict=True))
     return images | (column.gallery._asdict() if column.gallery else {})
 
 
@@ -150,10 +155,10 @@ def _index(path: Path) -> dict[str, Any]:
         raise ValueError(f"{index} is damaged, or is not JSON: {error}.") from None
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise ValueError(f"{index} is not a fastrobust report. Use another folder.")
-    if data.get("version") != VERSION:
+    if data.get("version") not in range(1, VERSION + 1):
         raise ValueError(
             f"{index} has format version {data.get('version')}, and this fastrobust reads "
-            f"{VERSION}. Upgrade fastrobust."
+            f"up to {VERSION}. Upgrade fastrobust."
         )
     return data
 
@@ -166,6 +171,7 @@ def _column(folder: Path, data: dict[str, Any], examples: bool) -> Column:
         stages=[Stage(**stage) for stage in data.pop("stages")],
         ball=ball and (ball[0], ball[1]),
         examples=images.pop("examples", None),
+        parameters=Parameters().extend(*(images.pop(name, None) for name in _PARAMETERS)),
         gallery=Gallery(**images) if images else None,
         **data,
     )

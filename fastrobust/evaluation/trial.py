@@ -8,13 +8,16 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from fastrobust.attacks.configured import Adversary, Configured, allows
+from fastrobust.attacks.configured import Adversary, Configured, allows, threats_of
 from fastrobust.attacks.driver import search
 from fastrobust.attacks.job import Found, Search
 from fastrobust.engine import state, tally
 from fastrobust.evaluation.column import Column, Gallery
 from fastrobust.evaluation.judge import GRADIENT_DRAWS, Clean, Judge
+from fastrobust.evaluation.parameters import Parameters
 from fastrobust.evaluation.storage import Journal
+from fastrobust.threats import LPIPS, ReColor
+from fastrobust.threats.lp import Lp
 
 _GALLERY = 6
 _PLACES = 2**32  # Apart by this, a sample's tries draw noise as if they were other samples.
@@ -31,6 +34,8 @@ class _Result(NamedTuple):
     images: Tensor
     passes: Tensor
     log: Tensor
+    parameter_index: Tensor | None = None
+    parameter_bytes: Tensor | None = None
 
 
 class Trial:
@@ -91,6 +96,14 @@ class Trial:
         stream = (self._runs + 1) * 256 * _PLACES + int(places[0])
         return found._replace(success=judge.verdict(found.image[:, 0], y, stream)[0])
 
+    def _note(self, parameters: Parameters, rows: Tensor, found: Tensor, x: Tensor) -> None:
+        threat = next(iter(threats_of(self.attack)), None)
+        is_image = threat is None or isinstance(threat, Lp | LPIPS)
+        if len(rows) and self.column.examples is not None and not is_image:
+            found = threat.trim(found, x) if type(threat) is ReColor else found
+            for row, parameter in zip(rows.tolist(), found, strict=True):
+                parameters.add(row, parameter)
+
     def _attempt(
         self,
         job: Search,
@@ -108,6 +121,7 @@ class Trial:
             isinstance(self.attack, Configured),
             self.judge.source.positions[rows],
         )
+        parameters = Parameters()
         with tally.counting() as spent:
             for pairs in due.T.nonzero().split(self._batch_size):
                 tries, own = pairs.T
@@ -118,12 +132,15 @@ class Trial:
                 for number in tries[success | configured].unique():  # The first break is kept.
                     new = (tries == number) & (success | configured) & ~broken[own]
                     images[own[new]], broken[own[new]] = found.image[new, 0], success[new]
+                    self._note(parameters, rows[own[new]], found.parameter[new, 0], x[own[new]])
         shown = (broken | configured) & (self.column.examples is not None)
         kept = self.judge.classifier.from_pixels(images[shown]).cpu()
         passes = torch.tensor([spent["forward"], spent["backward"]], device="cpu")
         lines = "\n".join(getattr(job, "messages", ())).encode()
         log = torch.tensor(list(lines), dtype=torch.uint8, device="cpu")
-        return _Result(rows, score, moved, broken, rows[shown], kept, passes, log)
+        return _Result(
+            rows, score, moved, broken, rows[shown], kept, passes, log, *parameters.tensors()
+        )
 
     def run(
         self,
@@ -158,6 +175,7 @@ class Trial:
             self._spend(name, *result.passes.tolist())
             if self.column.examples is not None:
                 self.column.examples[result.shown] = result.images
+            self.column.parameters.extend(result.parameter_index, result.parameter_bytes)
             self._bar.update(len(result.rows))
 
         for done in self.journal.read(self._runs):

@@ -3,20 +3,22 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from fastrobust.attacks.configured import Configured
 from fastrobust.attacks.driver import search
-from fastrobust.attacks.job import Search, inner_layers
+from fastrobust.attacks.goals import misclassified
+from fastrobust.attacks.job import Job, Search, inner_layers
 from fastrobust.checks import check_amount, check_choice, check_count
 from fastrobust.engine import state
 from fastrobust.engine.classifier import Classifier
 from fastrobust.engine.inputs import Batch, hard
-from fastrobust.engine.network import preferred_layout
+from fastrobust.engine.network import preferred_layout, searching
 from fastrobust.engine.survey import survey
+from fastrobust.engine.tape import predict
 from fastrobust.engine.taps import Layer
 
 # One loss pass, in the model's own mode: from images to a layer's values, in at least float32.
@@ -25,12 +27,18 @@ Figures = dict[str, Tensor]
 
 
 class Views(NamedTuple):
-    """A batch as a term sees it. `points` has a batch for each lane of the term's searches."""
+    """A batch as a term sees it.
+
+    Attributes:
+        points: A batch for each lane of the term's searches.
+        attacked: Which samples were searched, if not all. The others' points are the clean images.
+    """
 
     read: Read
     x: Tensor
     y: Tensor
     points: list[Tensor]
+    attacked: Tensor | None = None
 
 
 def _reader(classifier: Classifier, x: Tensor) -> Read:
@@ -41,6 +49,36 @@ def _reader(classifier: Classifier, x: Tensor) -> Read:
         return values.to(torch.promote_types(values.dtype, torch.float32))
 
     return read
+
+
+def _correct(classifier: Classifier, x: Tensor, y: Tensor, seed: int) -> Tensor:
+    """Which clean images the model classifies correctly in eval mode."""
+    with searching(classifier, x, (), 1, seed) as network:
+        return ~misclassified(predict(network.folded(x), x), hard(y))
+
+
+def _points(
+    classifier: Classifier,
+    batch: tuple[Tensor, Tensor, Tensor],
+    jobs: Sequence[Search],
+    seed: int,
+    attacked: Tensor | None,
+    train_mode: bool,
+) -> list[Tensor]:
+    """Each job's images (N, lanes, ...) for a batch of images, labels and places."""
+    x, y, places = batch
+    if attacked is None:
+        found = search(classifier, x, jobs, seed, y, None, places, train_mode) if jobs else ()
+        return [each.image for each in found]
+    lanes = (job.goal.lanes if isinstance(job, Job) else 1 for job in jobs)
+    points = [torch.stack([x] * count, 1) for count in lanes]
+    if len(rows := attacked.nonzero()[:, 0]):
+        part = x[rows], y[rows], places[rows.cpu()]
+        for whole, own in zip(
+            points, _points(classifier, part, jobs, seed, None, train_mode), strict=True
+        ):
+            whole[rows] = own
+    return points
 
 
 class Objective:
@@ -133,18 +171,17 @@ class Objective:
         survey(classifier, x, inner_layers([job for _, t in self.terms for job in t.searches]))
         read, places = _reader(classifier, x), torch.arange(first, first + len(x), device="cpu")
         terms, started = [term for _, term in self._active()], 0
-        for train_mode, group in itertools.groupby(terms, lambda t: t.search_mode == "train"):
-            due = [term.choose(seed) for term in group]
+        correct = _correct(classifier, x, y, seed) if any(t.only_correct for t in terms) else None
+        kinds = itertools.groupby(terms, lambda t: (t.search_mode == "train", t.only_correct))
+        for (train_mode, only_correct), group in kinds:
+            due, attacked = [term.choose(seed) for term in group], correct if only_correct else None
             jobs = [job for own in due for job in own]
-            results = iter(
-                search(classifier, x, jobs, seed + started, hard(y), None, places, train_mode)
-                if jobs
-                else ()
-            )
+            batch = x, hard(y), places
+            results = iter(_points(classifier, batch, jobs, seed + started, attacked, train_mode))
             started += len(jobs)
             for own in due:
                 found = itertools.islice(results, len(own))
-                yield Views(read, x, y, [z for each in found for z in each.image.unbind(1)])
+                yield Views(read, x, y, [z for each in found for z in each.unbind(1)], attacked)
 
     def _total(self, all_means: Sequence[Tensor], count: int) -> Tensor:
         values: list[Tensor] = []
@@ -207,9 +244,10 @@ class Term(Objective, ABC):
         strength: A further factor on its weight, for schedules to set. It starts at 1.
         memory: What it has learnt from earlier batches, on the CPU.
         linear: Whether its loss is linear in its means, so that a batch's parts simply add up.
+        only_correct: Whether it searches only the samples that the model gets right when clean.
     """
 
-    linear: ClassVar[bool] = True
+    linear, only_correct = True, False
 
     def __init__(
         self, attacks: Sequence[Configured], searches: Sequence[Search], search_mode: str
@@ -241,5 +279,7 @@ class Term(Objective, ABC):
     def _describe(self, subject: Any, **settings: Any) -> str:
         if self.search_mode != "eval":
             settings["search_mode"] = self.search_mode
+        if self.only_correct:
+            settings["only_correct"] = True
         listed = [repr(subject), *(f"{name}={value!r}" for name, value in settings.items())]
         return f"{type(self).__name__}({', '.join(listed)})"

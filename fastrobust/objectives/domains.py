@@ -9,10 +9,16 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fastrobust.attacks.configured import Adversary, Configured, configure_each
-from fastrobust.attacks.pgd import PGD, Each
+from fastrobust.attacks.pgd import Each
 from fastrobust.checks import check_amount
 from fastrobust.objectives.base import Figures, Term, Views
-from fastrobust.objectives.single import TRAINING, named_risk, risk, warn_of_one_step
+from fastrobust.objectives.single import (
+    TRAINING,
+    named_risk,
+    risk,
+    training_attack,
+    warn_of_one_step,
+)
 
 Threats = Sequence[Adversary] | Mapping[str, Adversary]
 
@@ -44,7 +50,7 @@ class Domains(Term):
         steps: Each[int],
         step_size: Each[float],
         search_mode: str,
-        kind: Callable[..., Configured] = PGD,
+        kind: Callable[..., Configured] = training_attack,
         defaults: dict[str, Any] = TRAINING,
     ) -> None:
         attacks = configure_each(kind, listed(threats), defaults, steps=steps, step_size=step_size)

@@ -12,14 +12,21 @@ from fastrobust.attacks.configured import Adversary, Configured, configure
 from fastrobust.attacks.goals import Diverge, Goal, divergence, misclassified
 from fastrobust.attacks.job import Job
 from fastrobust.attacks.msd import MSDAttack, configure_msd
+from fastrobust.attacks.perceptual import FastLPA
 from fastrobust.attacks.pgd import PGD, Each
 from fastrobust.checks import check_amount
 from fastrobust.engine.inputs import hard
 from fastrobust.objectives.base import Figures, Term, Views
-from fastrobust.threats import Linf
+from fastrobust.threats import LPIPS, Linf, Threat
 
 # How a bare threat is searched in training, as in both papers.
 TRAINING = {"steps": 10, "keep": "last"}
+
+
+def training_attack(threat: Threat, **settings: Any) -> Configured:
+    """Fast-LPA, whose bound is soft, for LPIPS with no step size of the user's. Otherwise PGD."""
+    perceptual = type(threat) is LPIPS and "step_size" not in settings
+    return FastLPA(threat, **settings) if perceptual else PGD(threat, **settings)  # type: ignore[arg-type]
 
 
 def accuracy(logits: Tensor, y: Tensor) -> Tensor:
@@ -84,6 +91,7 @@ class AT(Single):
         threat: A threat, searched for 10 steps of PGD by default, or a configured attack.
         search_mode: ``"eval"``, or ``"train"`` to search in the model's own mode as the AT-VR
             code does. That takes the plain path, and leaves BatchNorm's statistics as they were.
+        only_correct: Attack only the samples that the model gets right. The rest enter clean.
     """
 
     def __init__(
@@ -93,10 +101,12 @@ class AT(Single):
         steps: int | None = None,
         step_size: float | None = None,
         search_mode: str = "eval",
+        only_correct: bool = False,
     ) -> None:
-        attack = configure(PGD, threat, TRAINING, steps=steps, step_size=step_size)
+        attack = configure(training_attack, threat, TRAINING, steps=steps, step_size=step_size)
         warn_of_one_step(attack)
         super().__init__(attack, None, search_mode)
+        self.only_correct = bool(only_correct)
 
     def means(self, views: Views) -> Tensor:
         return risk(views.read(views.points[0], None), views.y)

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastrobust.attacks.configured import Adversary, configure
+from fastrobust.attacks.configured import Adversary, configure, threats_of
 from fastrobust.attacks.goals import Separate
-from fastrobust.attacks.pgd import PGD
 from fastrobust.checks import check_amount
 from fastrobust.engine.taps import Layer, check_layer
 from fastrobust.objectives.base import Figures, Objective, Views
-from fastrobust.objectives.single import AT, TRADES, TRAINING, Single
+from fastrobust.objectives.single import AT, TRADES, TRAINING, Single, training_attack
+from fastrobust.threats import LPIPS, ReColor, StAdv
 
 
 class Variation(Single):
@@ -19,6 +19,7 @@ class Variation(Single):
 
     Args:
         layer: Where h is: None for the logits, a submodule's name, or ``input_of(name)``.
+        only_correct: Search, and take the mean over, only the samples that the model gets right.
             The other arguments are those of `AT`.
     """
 
@@ -30,21 +31,36 @@ class Variation(Single):
         steps: int | None = None,
         step_size: float | None = None,
         search_mode: str = "eval",
+        only_correct: bool = False,
     ) -> None:
         check_layer(layer)
         self.layer = layer
-        attack = configure(PGD, threat, TRAINING, steps=steps, step_size=step_size)
+        attack = configure(training_attack, threat, TRAINING, steps=steps, step_size=step_size)
         super().__init__(attack, Separate(layer), search_mode)
+        self.only_correct, self.linear = bool(only_correct), not only_correct
 
     def __repr__(self) -> str:
         return self._summary(layer=self.layer)
 
+    def _counted(self, views: Views) -> Tensor | None:
+        return views.attacked
+
     def means(self, views: Views) -> Tensor:
         first, second = (views.read(z, self.layer).reshape(len(z), -1) for z in views.points)
-        return torch.linalg.vector_norm(first - second, dim=1).mean(0, keepdim=True)
+        gaps, counted = torch.linalg.vector_norm(first - second, dim=1), self._counted(views)
+        counted = torch.ones_like(gaps) if counted is None else counted.to(gaps.dtype)
+        return torch.stack([(gaps * counted).mean(), counted.mean()])
 
     def value(self, means: Tensor) -> tuple[Tensor, Figures]:
-        return means[0], {"variation": means[0]}
+        variation = means[0] / means[1].where(means[1] > 0, 1)
+        return variation, {"variation": variation}
+
+
+class PerceptualVariation(Variation):
+    """The mean is over the whole batch, with both points of an unsearched sample at its image."""
+
+    def _counted(self, views: Views) -> None:
+        return None
 
 
 class ATVR(Objective):
@@ -53,7 +69,11 @@ class ATVR(Objective):
     Args:
         lam: The variation's weight. The paper's best values run from 0.1 to 5.
         steps: For both searches. ``steps=1`` is the paper's one-step variant, for l2.
+        only_correct: As for `AT` and `Variation`. By default it is true for StAdv and ReColor, as
+            in the authors' code.
     """
+
+    _ONLY_CORRECT: tuple[type, ...] = StAdv, ReColor
 
     def __init__(
         self,
@@ -64,14 +84,36 @@ class ATVR(Objective):
         steps: int | None = None,
         step_size: float | None = None,
         search_mode: str = "eval",
+        only_correct: bool | None = None,
     ) -> None:
+        if only_correct is None:
+            only_correct = any(isinstance(t, self._ONLY_CORRECT) for t in threats_of(threat))
         search: dict[str, Any] = {
             "steps": steps,
             "step_size": step_size,
             "search_mode": search_mode,
+            "only_correct": only_correct,
         }
-        variation = Variation(threat, layer=layer, **search)
+        variation = self._variation(threat, layer, search)
         super().__init__([(1.0, AT(threat, **search)), (check_amount("lam", lam), variation)])
+
+    def _variation(self, threat: Adversary, layer: Layer, search: dict[str, Any]) -> Variation:
+        return Variation(threat, layer=layer, **search)
+
+
+class PATVR(ATVR):
+    """Perceptual adversarial training (Laidlaw et al., 2021) with the variation. ``lam=0`` is PAT.
+
+    An `LPIPS` threat is searched by Fast-LPA and Fast-LPV, by default only for the samples that
+    the model gets right. The rest enter clean, and count in both means. The arguments are `ATVR`'s.
+    """
+
+    _ONLY_CORRECT = (LPIPS,)
+
+    def _variation(self, threat: Adversary, layer: Layer, search: dict[str, Any]) -> Variation:
+        if not any(isinstance(t, LPIPS) for t in threats_of(threat)):
+            raise TypeError(f"PATVR takes an LPIPS threat, but got {threat!r}. Use ATVR for that.")
+        return PerceptualVariation(threat, layer=layer, **search)
 
 
 class TRADESVR(Objective):

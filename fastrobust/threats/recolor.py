@@ -66,5 +66,6 @@ class ReColor(Cube):
         return self.weight * field.roughness(parameter)
 
     def trim(self, parameter: Tensor, x: Tensor) -> Tensor:
+        """Zero the nodes that no pixel reads, which leaves the image as it is."""
         nodes, flat = lattice.Cells.of(x).nodes.expand(-1, 3, -1), parameter.flatten(2)
         return torch.zeros_like(flat).scatter_(2, nodes, flat.gather(2, nodes)).view_as(parameter)

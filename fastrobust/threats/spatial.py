@@ -56,7 +56,7 @@ class StAdv(Cube):
         bound = f"{self.eps:g} {'grid units' if self.pixels is None else 'pixels'}"
         return f"StAdv({bound}{'' if self.tau is None else f', tau={self.tau:g}'})"
 
-    def describe(self, x: Tensor) -> str:
+    def in_pixels(self, x: Tensor) -> str:
         across, down = (self.eps * unit for unit in self.unit(x))
         return f"up to {across:.3g} pixels across and {down:.3g} down"
 

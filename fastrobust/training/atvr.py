@@ -22,11 +22,12 @@ def train_atvr(
     steps: int | None = None,
     step_size: float | None = None,
     search_mode: str = "eval",
+    only_correct: bool | None = None,
     warmup: float | None = None,
     callbacks: Sequence[Callback] = (),
     **options: Any,
 ) -> History:
-    """Train with `ATVR`, which describes `threat` to `search_mode`. `options` go to `train`.
+    """Train with `ATVR`, which describes `threat` to `only_correct`. `options` go to `train`.
 
     Args:
         warmup: Epochs with the variation off, before it rises to `lam`; see `Warmup`. The paper
@@ -34,7 +35,13 @@ def train_atvr(
     """
     check_options(train_atvr, options)
     objective = ATVR(
-        threat, lam=lam, layer=layer, steps=steps, step_size=step_size, search_mode=search_mode
+        threat,
+        lam=lam,
+        layer=layer,
+        steps=steps,
+        step_size=step_size,
+        search_mode=search_mode,
+        only_correct=only_correct,
     )
     schedule = [] if warmup is None else [Warmup(warmup)]
     return train(model, data, objective, callbacks=[*schedule, *callbacks], **options)

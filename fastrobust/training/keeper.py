@@ -13,7 +13,7 @@ from fastrobust.data.sources import Source
 from fastrobust.engine import state
 from fastrobust.engine.inputs import hard
 from fastrobust.evaluation.judge import Judge, logits_of
-from fastrobust.evaluation.request import Attacks, is_bounded, name_attacks
+from fastrobust.evaluation.request import Attacks, check_fit, is_bounded, name_attacks
 from fastrobust.evaluation.sitting import Options, measure
 from fastrobust.objectives.base import Objective
 from fastrobust.objectives.domains import REx, distinct
@@ -53,6 +53,9 @@ class Keeper:
         self._decisive = bounded if bounded and threats is None else list(self._attacks)
         if taken := {"clean", "robust"} & set(self._attacks):
             raise ValueError(f"The history has its own validation_{min(taken)}. Use another name.")
+        if feed.held_out is not None:
+            first = Judge(feed.held_out, 1, precision, seed).first_image()
+            check_fit(self._attacks, self._classifier, first)
         self._sound = self._snapshot()
         self._best: tuple[float, dict[str, Any], dict[str, Any]] | None = None
         self._witnesses: tuple[Tensor, Tensor] | None = None
