@@ -5,7 +5,10 @@ import sys
 from pathlib import Path
 
 COLUMNS = {
-    **{key: (key.capitalize(), ".3f") for key in ("loss", "variation", "l1", "l2", "linf")},
+    **{
+        key: (key.capitalize(), ".3f")
+        for key in ("loss", "margin", "variation", "l1", "l2", "linf")
+    },
     **{key: (key.capitalize(), ",") for key in ("robust", "forward", "backward")},
     **{key: (key.capitalize(), "") for key in ("missed", "beyond")},
     "first_call": ("First call, s", ".1f"),

@@ -22,7 +22,10 @@ def _open(report: Saved) -> Report:
 
 def _meanings(report: Report) -> dict[str, object]:
     """What each line of the table measures, whichever suite ran."""
-    attacks = {name: column.attack for name, column in report.columns.items()}
+    attacks = {  # With other weights in its feature network, LPIPS is another threat.
+        name: c.attack + f" with weights {c.fingerprint[:8]}" * ("LPIPS(" in c.attack)
+        for name, c in report.columns.items()
+    }
     bounded = [name for name, column in report.columns.items() if column.bounded]
     lines = report.lines()
     if len({line.name for line in lines}) < len(lines):

@@ -84,7 +84,7 @@ class Wasserstein:
             dear = trial(middle)[1] <= budget
             high, low = middle.where(dear, high), low.where(dear, middle)
         moves, cost = trial(low, keep=True)
-        moves[:, HOME] = 0
+        moves[:, HOME].zero_()
         moves.view(len(x), -1).mul_((budget / cost).nan_to_num(0).clamp(max=1)[:, None])
         moves = _admit(moves, mass)
         moves[:, HOME] = (mass - moves.sum(1)).clamp(min=0)

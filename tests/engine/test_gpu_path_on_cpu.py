@@ -119,15 +119,27 @@ def ruled_jobs(size):
     return [nearest, *(attack.job() for attack in attacks), *fr.TRADES(balls[1], steps=2).searches]
 
 
+def rendered_jobs(size):
+    """Their numbers are fixed in the graph, so they stay the same."""
+    threats = [fr.StAdv(0.1), fr.ReColor(0.05), fr.Elastic(0.5), fr.Wasserstein(0.1)]
+    threats += [fr.JPEG(0.2), fr.JPEG(9, norm="l1")]
+    attacks = [fr.PGD(threat, steps=2, random_start=True, keep="last") for threat in threats]
+    corners = fr.PGD(threats[0], steps=2, rule="two_sided").job()
+    return [*(a.job() for a in attacks), corners, *fr.Variation(threats[0], steps=2).searches]
+
+
 # One graph is the search, one scores the clean images, and one gives TRADES their logits.
-@pytest.mark.parametrize(("make_jobs", "count"), [(plain_jobs, 2), (ruled_jobs, 3)])
+@pytest.mark.parametrize(
+    ("make_jobs", "count"), [(plain_jobs, 2), (ruled_jobs, 3), (rendered_jobs, 1)]
+)
 def test_a_recorded_search_never_reads_a_value_and_follows_data_radii_and_weights(
     make_jobs, count, recorded, fast, monkeypatch
 ):
     model, kept = small_resnet(), []
     classifier = fr.Classifier(model, mean=0.5, std=0.25, data="pixels")
     for seed, size in enumerate([8, 8, 5, 8, 8]):
-        x, y = saturated(size, 3, 8, 8), torch.randint(10, (size,))
+        side = 16 if make_jobs is rendered_jobs else 8
+        x, y = saturated(size, 3, side, side), torch.randint(10, (size,))
         jobs = make_jobs(1 + seed)
         got = driver.search(classifier, x, jobs, seed, y)
         with monkeypatch.context() as patch:

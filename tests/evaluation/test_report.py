@@ -47,6 +47,13 @@ def test_a_report_of_format_1_still_opens():
     assert "data:image/png" in report.to_html()
 
 
+def test_a_report_of_format_2_still_opens():
+    report = fr.Report.load(Path(__file__).parent / "format-2")
+    flows = report.parameters["stadv"]
+    assert list(flows) == (report.correct & ~report.robust["stadv"]).nonzero()[:, 0].tolist() != []
+    assert all(flow.shape == (3, 3, 2) and flow.abs().max() == 0.25 for flow in flows.values())
+
+
 def test_damaged_and_foreign_files_are_named_and_never_replaced(case, tmp_path):
     report, index = case[2], tmp_path / "report.json"
     with pytest.raises(FileNotFoundError, match=r"no report\.json"):
@@ -64,7 +71,7 @@ def test_damaged_and_foreign_files_are_named_and_never_replaced(case, tmp_path):
         (whole[:99], "damaged"),
         ("<html>", "not JSON"),
         ('{"mine": 1}', "not a fastrobust report"),
-        (whole.replace('"version": 1', '"version": 2'), "Upgrade"),
+        (whole.replace('"version": 2', '"version": 3'), "Upgrade"),
         (whole.replace('"broken_by"', '"edited"'), "damaged"),
     ]:
         index.write_text(text)
