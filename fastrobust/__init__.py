@@ -1,6 +1,6 @@
 """Train image classifiers to withstand attacks they never saw, and measure whether they do."""
 
-from fastrobust import models, ops, presets, testing
+from fastrobust import data, models, ops, presets, testing
 from fastrobust.attacks.apgd import APGD, apgd
 from fastrobust.attacks.autoattack import AutoAttack
 from fastrobust.attacks.carlini_wagner import CW2, carlini_wagner
@@ -10,6 +10,7 @@ from fastrobust.attacks.msd import MSDAttack, msd
 from fastrobust.attacks.perceptual import LPA, PPGD, FastLPA
 from fastrobust.attacks.pgd import PGD, multi_pgd, pgd
 from fastrobust.attacks.variation import variation_pair
+from fastrobust.engine.accelerated import accelerate
 from fastrobust.engine.classifier import Classifier
 from fastrobust.engine.explain import explain
 from fastrobust.engine.taps import input_of
@@ -20,7 +21,7 @@ from fastrobust.evaluation.report import Report
 from fastrobust.objectives.base import Objective
 from fastrobust.objectives.domains import Avg, Max, REx
 from fastrobust.objectives.extremes import EAT, RAMP
-from fastrobust.objectives.single import AT, MSD, TRADES
+from fastrobust.objectives.single import AT, MSD, TRADES, Clean
 from fastrobust.objectives.variation import ATVR, PATVR, TRADESVR, Variation
 from fastrobust.ops.backend import FallbackError, use_backend
 from fastrobust.threats import (
@@ -41,6 +42,7 @@ from fastrobust.training.callbacks import Callback, Warmup
 from fastrobust.training.loop import train
 from fastrobust.training.projection import GradientProjection
 from fastrobust.training.rex import RExSchedule, train_rex
+from fastrobust.training.tensorboard import TensorBoard
 
 __all__ = [
     "APGD",
@@ -65,6 +67,7 @@ __all__ = [
     "Avg",
     "Callback",
     "Classifier",
+    "Clean",
     "DeepFool",
     "Elastic",
     "FallbackError",
@@ -80,14 +83,17 @@ __all__ = [
     "ReColor",
     "Report",
     "StAdv",
+    "TensorBoard",
     "Threat",
     "Variation",
     "Warmup",
     "Wasserstein",
+    "accelerate",
     "apgd",
     "carlini_wagner",
     "combine",
     "compare",
+    "data",
     "deepfool",
     "evaluate",
     "explain",

@@ -1,7 +1,8 @@
 """Tests a threat that a user has written. A fault in one makes models look robust."""
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from fastrobust.threats.lpips import for_model
 
 __all__ = ["check_threat"]
 
-_IDENTITY_TOLERANCE = 0.02  # The mean change of a pixel. JPEG and ReColor round colours a little.
+_IDENTITY_TOLERANCE = 0.01  # The median change of a pixel. JPEG and ReColor round colours a little.
 
 
 class _FaultError(Exception):
@@ -26,7 +27,8 @@ class _FaultError(Exception):
 
 def _images() -> Tensor:
     """Four images of mild colours, with black and white patches."""
-    x = 0.2 + 0.5 * torch.rand(4, 1, 32, 32) + 0.03 * torch.rand(4, 3, 32, 32)
+    shades = nn.functional.interpolate(torch.rand(4, 1, 4, 4), 32, mode="bilinear")
+    x = 0.2 + 0.5 * shades + 0.015 * torch.rand(4, 3, 32, 32)
     x[:, :, :4, :4], x[:, :, -4:, -4:] = 0, 1
     return x
 
@@ -86,9 +88,9 @@ class _Inspection:
         centre, first = self.start(None), self.start(0)
         if centre.shape != first.shape:
             raise _FaultError("start() gives one shape with noise and another without.")
-        change = (self.render(self.project(centre)).clamp(0, 1) - self.x).abs().mean()
+        change = (self.render(self.project(centre)).clamp(0, 1) - self.x).abs().median()
         if change > _IDENTITY_TOLERANCE:
-            yield f"start(x, None) must render x itself, but the mean error is {change:.2g}."
+            yield f"start(x, None) must render x itself, but the typical error is {change:.2g}."
         if not torch.equal(first, self.start(0)):
             yield "start() is random by itself, so seeds do not repeat. Draw only from `noise`."
         elif self.threat.eps and torch.equal(first, self.start(1)):
@@ -110,47 +112,89 @@ class _Inspection:
         if self.check(torch.full_like(far, math.nan)).any():
             yield "check() accepts NaN. Test that the norm is <= eps, and not that it is not > eps."
 
+    def agreement(self) -> Iterator[str]:
+        """What `check` allows, `project` must leave, or the search never gets there."""
+        centre = self.project(self.start(None))
+        rest, reach = self.render(centre), 10 * max(span(self.threat), 1)
+        edges = [self.project(centre + reach * way) for way in (1, -1, torch.randn_like(centre))]
+        for edge, share in itertools.product(edges, (-1, 0.3, 2, 8)):
+            point = centre.lerp(edge, share)
+            if (allowed := self.check(point)).any():
+                image, projected = self.render(point), self.render(self.project(point))
+                lost, whole = ((image - z).abs().flatten(1).mean(1) for z in (projected, rest))
+                if (allowed & (lost > 0.4 * whole + 1e-4)).any():
+                    yield (
+                        "project() moves a parameter that check() allows, so searches miss part of "
+                        "the set, or check() is too lenient."
+                    )
+                    return
+
     def independence(self) -> Iterator[str]:
         inside, alone = self.project(self.start(0)), _Inspection(self.threat, self.x[-1:])
         outside = 2 * inside - self.start(None) + span(self.threat) * torch.randn_like(inside)
-        for name, parameter in (("project", outside), ("render", inside)):
-            whole, last = getattr(self, name)(parameter), getattr(alone, name)(parameter[-1:])
-            if not _close(whole, getattr(self, name)(parameter)):
-                yield f"{name}() gives another result each time, so a break could not be repeated."
-            elif not _close(whole[-1:], last):
-                yield f"{name}() mixes the samples of a batch. Reduce over each row alone."
+        slope = torch.randn_like(inside)
+        slope[0] *= 100
+        given = {"project": [outside], "render": [inside], "penalty": [inside]}
+        for name, args in (
+            given | {"direction": [slope, inside], "vertex": [slope, inside]}
+        ).items():
+            if hasattr(self.threat, name):
+                whole = self.call(name, *args, self.x)
+                if not _close(whole, self.call(name, *args, self.x)):
+                    yield f"{name}() gives another result each time, so nothing could be repeated."
+                elif not _close(whole[-1:], alone.call(name, *(a[-1:] for a in args), alone.x)):
+                    yield f"{name}() mixes the samples of a batch. Reduce over each row alone."
         inside[0] = math.nan
         if len(inside) > 1 and self.check(inside)[-1] != alone.check(inside[-1:])[0]:
             yield "check() mixes the samples of a batch. Reduce over each row alone."
 
-    def ascent(self) -> Iterator[str]:
-        """Climbs a random linear goal."""
-        weights, parameter = torch.randn_like(self.x), self.project(self.start(0))
+    def climb(self, parameter: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """A linear goal's value and gradient."""
+        parameter = parameter.detach().requires_grad_()
+        goal = (field.clip(self.render(parameter), 0, 1) * weights).sum()
+        if not goal.requires_grad:
+            return goal, torch.zeros_like(parameter)
+        return goal.detach(), torch.autograd.grad(goal, parameter, materialize_grads=True)[0]
+
+    def gradient(self) -> Iterator[str]:
+        weights, starts = torch.randn_like(self.x), [self.project(self.start(n)) for n in range(4)]
+        slopes = torch.cat([self.climb(start, weights)[1] for start in starts])
+        clean = self.climb(self.project(self.start(None)), weights)[1].nan_to_num(0, 0, 0)
+        if not slopes.isfinite().all() or not slopes.any():
+            raise _FaultError(
+                "render() has a zero or NaN gradient in the parameter. Look for detach(), "
+                "rounding, NumPy, or a root or a division at 0."
+            )
+        if not clean.any() and not getattr(self.threat, "pgd_random_start", True):
+            yield "render() has no gradient at the clean image, where pgd_random_start begins."
+        mixed = starts[0].where(slopes.any(0), starts[1])
+        unseen, whole = (
+            (self.render(p) - self.render(starts[0])).abs() for p in (mixed, starts[1])
+        )
+        if unseen.mean() > 0.1 * whole.mean():
+            yield "Part of the parameter changes the image but has no gradient. Look for detach()."
         if hasattr(self.threat, "penalty"):
-            cost = self.call("penalty", parameter.requires_grad_(), self.x, shape=(len(self.x),))
+            cost = self.call("penalty", starts[0].requires_grad_(), self.x, shape=(len(self.x),))
             if not cost.requires_grad and cost.any():
                 yield "penalty() has no gradient in the parameter, so searches ignore it."
-        scores = []
-        for step in range(6):
-            image = field.clip(self.render(parameter.requires_grad_()), 0, 1)
-            scores.append((image * weights).sum())
-            slope = torch.zeros_like(parameter)
-            if image.requires_grad:
-                (slope,) = torch.autograd.grad(scores[-1], parameter, materialize_grads=True)
-            if not step and not (
-                slope.isfinite().all() and slope.reshape(len(slope), -1).any(1).all()
-            ):
-                yield (
-                    "render() has a zero or NaN gradient in the parameter. Look for detach(), "
-                    "rounding, NumPy, or a root or a division at 0."
-                )
-                return
-            parameter, slope = parameter.detach(), slope.nan_to_num(0, 0, 0)
-            if hasattr(self.threat, "direction"):
-                self.call("direction", slope, parameter, self.x, shape=parameter.shape)
-            heading = direction(self.threat, slope, parameter, self.x)
-            parameter = self.project(parameter + span(self.threat) / 4 * heading)
-        if not max(scores[1:]) > scores[0]:
+
+    def steps(self) -> Iterator[str]:
+        threat, weights, start = self.threat, torch.randn_like(self.x), self.project(self.start(0))
+        goal, slope = self.climb(start, weights)
+        if hasattr(threat, "direction"):
+            both = (
+                self.call("direction", s, start, self.x, shape=start.shape)
+                for s in (slope, slope / 64)
+            )
+            if not _close(*both):
+                yield "direction() scales with the gradient, so small logits stall it."
+        if hasattr(threat, "vertex"):
+            vertex = self.call("vertex", slope, start, self.x, shape=start.shape)
+            if not ((vertex - start) * slope).sum() > 0:
+                yield "vertex() does not lie uphill."
+        heading = span(threat) * direction(threat, slope, start, self.x)
+        ahead = (self.climb(self.project(start + heading / 4**n), weights)[0] for n in range(1, 5))
+        if not max(ahead) > goal:
             yield "Steps do not raise a linear goal. Check direction(), and the scale of eps."
 
 
@@ -164,8 +208,12 @@ def _faults(threat: Any, x: Tensor, model: nn.Module | None) -> Iterator[str]:
     inspection = _Inspection(threat if model is None else for_model(threat, model), x)
     yield from inspection.starts()
     yield from inspection.bounds()
+    yield from inspection.agreement()
     yield from inspection.independence()
-    yield from inspection.ascent()
+    yield from inspection.gradient()
+    yield from inspection.steps()
+    if getattr(threat, "recordable", False) and not isinstance(threat, Hashable):
+        yield "A recordable threat must be hashable. Use @dataclass(frozen=True)."
 
 
 def check_threat(threat: Any, x: Any = None, *, model: nn.Module | None = None) -> None:

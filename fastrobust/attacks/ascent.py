@@ -18,12 +18,13 @@ from fastrobust.threats import ReColor, StAdv
 from fastrobust.threats.lp import is_fused
 from fastrobust.threats.lpips import Held
 
-# By the threat's exact type, since a subclass may have changed the set.
-_LANES: dict[type, Callable[[Tensor, Tensor, Job], Lanes]] = {
-    StAdv: FlowLanes,
-    ReColor: LatticeLanes,
-    Held: SurfaceLanes,
-}
+
+def _lanes_for(job: Job) -> Callable[[Tensor, Tensor, Job], Lanes]:
+    """By the threat's exact type, since a subclass may have changed the set."""
+    kind = type(job.threat)
+    if kind is ReColor and job.rule != "two_sided":
+        return LatticeLanes
+    return FlowLanes if kind is StAdv else SurfaceLanes if kind is Held else ThreatLanes
 
 
 class Samples(NamedTuple):
@@ -124,7 +125,7 @@ def _begin(jobs: Sequence[Job], samples: Samples, numbers: Sequence[Tensor]) -> 
             lanes = (
                 job.begin(x, mine, next(own))
                 if isinstance(job, Rule)
-                else _LANES.get(type(job.threat), ThreatLanes)(x, mine, job)
+                else _lanes_for(job)(x, mine, job)
             )
         target = job.goal.aim(y, samples.target, samples.clean)
         runs.append(_Run(job, lanes, rows, y, target, torch.zeros_like(y, dtype=torch.bool)))
@@ -149,7 +150,7 @@ def _observe(
         values = values if chosen is None else values[chosen]
         moving = step < run.job.steps
         up = goal.ascent(values, run.y, run.target) if moving else torch.zeros_like(values)
-        ascents.append((goal.layer, up))
+        ascents.append((goal.layer, run.lanes.weigh(up, values)))
         spans.append(range(first, first + span) if chosen is None else first + chosen)
         first += span
 

@@ -15,6 +15,7 @@ from fastrobust.engine.rewrite import Forward
 from fastrobust.engine.tape import predict
 from fastrobust.threats.base import Noise, Threat, direction, span
 from fastrobust.threats.lp import L1, L2
+from fastrobust.threats.spatial import StAdv
 
 _FIRST_SHARE, _LAST_SHARE = 0.5, 0.004  # Of the parameter, in a window.
 _DRAWS = 50  # Queries whose noise is drawn at once.
@@ -76,13 +77,15 @@ class Blind(Procedure):
             return Found(lane, drawn, *_MARGIN.measure(predict(forward, drawn[:, 0]), y, y), never)
 
         best = visit(threat.start(x, noise))
-        shape = best.parameter[:, 0].shape
+        flow, first_try = isinstance(threat, StAdv), best.parameter[:, 0]
+        shape = (first_try.movedim(3, 1) if flow else first_try).shape  # A flow's planes are last.
         for first in range(0, self.queries, _DRAWS):
             if best.success.all():
                 break
             for down, across, length in zip(*self._pushes(noise, shape[1:], first), strict=True):
                 parameter = best.parameter[:, 0]
-                heading = direction(threat, (down * across).view(shape), parameter, x)
+                window = (down * across).view(shape)
+                heading = direction(threat, window.movedim(1, 3) if flow else window, parameter, x)
                 pushed = parameter.addcmul(heading, length.view(-1, *[1] * (len(shape) - 1)))
                 best = best.better(visit(pushed))
         return list(best)

@@ -18,15 +18,24 @@ _STIFFNESS, _LAST_SHARE = 3.0, 0.05
 class _Perceptual(Lanes):
     """Points that may leave the set. Only those inside count, and the last is projected."""
 
+    _START = 1.0  # The radii within which it starts. Steps are too short to come in from afar.
+
     def __init__(self, x: Tensor, keys: Tensor, job: Job) -> None:
         assert isinstance(job.threat, Held)
         self._job, self._threat, self._eps = job, job.threat, job.threat.eps
         self._ruler = Ruler.around(job.threat.embed, x, job.goal.lanes)
         noise = start_noise(keys, True) if job.random_start else None
         self._place(job.threat.start(self._ruler.x, noise))
+        for _ in range(3):
+            if (share := (self._START * self._eps / self._distance).nan_to_num(1)).min() < 1:
+                self._place(self._ruler.x.lerp(self.parameter, share.clamp(max=1)))
 
     def _place(self, z: Tensor) -> None:
-        self.parameter, self._point = z, self._ruler.at(z)
+        self.parameter = z.where(self._ruler.free, self._ruler.x)
+        self._point = self._ruler.at(self.parameter)
+
+    def _moved(self, grad: Tensor) -> Tensor:
+        return has_slope(grad * self._ruler.free) & self._ruler.sound
 
     @property
     def _distance(self) -> Tensor:
@@ -49,7 +58,7 @@ class _Perceptual(Lanes):
 
     def _stride(self, towards: Tensor, size: float, floor: float = 1e-8) -> Tensor:
         """The move along a direction that is `size` long in LPIPS."""
-        heading, z = unit(towards), self.parameter
+        heading, z = unit(towards * self._ruler.free), self.parameter
         rate = self._ruler.between(z + _PROBE * heading, self._point.features.detach()) / _PROBE
         return size / (rate + floor) * heading
 
@@ -66,12 +75,19 @@ class SurfaceLanes(_Perceptual):
     Only the direction of the goal's gradient matters, so the logits' scale does not.
     """
 
+    _START = 0.5
+
     def __init__(self, x: Tensor, keys: Tensor, job: Job) -> None:
         super().__init__(x, keys, job)
         self._velocity = torch.zeros_like(self.parameter)
 
     def move(self, step: int, grad: Tensor, score: Tensor | None) -> Tensor:
-        job, z, up, normal = self._job, self.parameter, unit(grad), unit(self._point.slope())
+        job, z, up, normal = (
+            self._job,
+            self.parameter,
+            unit(grad * self._ruler.free),
+            unit(self._point.slope()),
+        )
         free = ((z > 0) | (up > 0)) & ((z < 1) | (up < 0))
         tangent = (up * normal).sum((1, 2, 3), keepdim=True).clamp(min=0.02)
         excess = (self._distance / self._eps).nan_to_num(1, 1) - 1
@@ -81,7 +97,7 @@ class SurfaceLanes(_Perceptual):
         usual = self._eps * min(max(20 / job.steps, 0.5), 2) * _LAST_SHARE ** (step / job.steps)
         size = usual if job.step_size is None else job.size(step)
         self._advance(step, z + self._stride(self._velocity, size))
-        return has_slope(grad)
+        return self._moved(grad)
 
 
 class _FastLagrangian(_Perceptual):
@@ -95,7 +111,7 @@ class _FastLagrangian(_Perceptual):
         growth = 10 ** (step / self._job.steps)
         move = self._stride(self._penalised(grad, growth), self._eps / growth, 1e-4)
         self._place((self.parameter + move).clamp(0, 1))
-        return has_slope(grad)
+        return self._moved(grad)
 
 
 @dataclass(frozen=True)
@@ -121,7 +137,7 @@ class _Lagrangian(_Perceptual):
         move = self._stride(self._penalised(grad * (self._margin < _ENOUGH), self._weight), size)
         self._advance(step, self.parameter + move.where(self._live, 0), _DEPTH)
         self._live &= ~self._broken.view_as(self._live)
-        return has_slope(grad)
+        return self._moved(grad)
 
 
 @dataclass(frozen=True)
@@ -152,6 +168,7 @@ class _Natural(_Perceptual):
             if not live.any():
                 break
             (bent,) = torch.autograd.grad(point.features, point.image, self._push(heading), True)
+            bent = bent * self._ruler.free
             share = square / (heading * bent).sum((1, 2, 3), keepdim=True)
             share = share.nan_to_num(0, 0, 0) * live
             v, residual = v + share * heading, residual - share * bent
@@ -160,13 +177,13 @@ class _Natural(_Perceptual):
         return v
 
     def move(self, step: int, grad: Tensor, score: Tensor | None) -> Tensor:
-        grad = grad.nan_to_num(0, 0, 0)
+        grad = grad.nan_to_num(0, 0, 0) * self._ruler.free
         steep = lengths(grad) >= self._FLAT
         v = self._solve(grad * (steep & (self._margin < _ENOUGH)))
         size = 2 * self._eps / self._job.steps / lengths(self._push(v))[..., None, None]
         z = self.parameter + (size * v).nan_to_num(0, 0, 0)
         self._place(self._ruler.project(z, self._eps, _DEPTH))
-        return steep.flatten()
+        return self._moved(grad * steep)
 
 
 @dataclass(frozen=True)

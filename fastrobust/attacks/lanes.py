@@ -43,6 +43,10 @@ class Lanes(ABC):
         """What the goal's value at the present point is worth as a result."""
         return score, success
 
+    def weigh(self, ascent: Tensor, logits: Tensor) -> Tensor:
+        """The goal's gradient at the logits, for lanes to which its scale matters."""
+        return ascent
+
     def allowed(self, parameter: Tensor) -> Tensor:
         """A result's parameter within the threat, for lanes whose points may lie outside it."""
         return parameter

@@ -58,7 +58,7 @@ class Ascent(Configured):
                 raise ValueError("step_size is 0, so the attack would not move. Leave it out.")
 
     def _usual(self, name: str) -> Any:
-        return getattr(self.threat, name, _USUAL[name])
+        return getattr(self.threat, f"pgd_{name}", _USUAL[name])
 
     def _default(self, field: Field) -> Any:
         return self._usual(field.name) if field.name == "random_start" else field.default

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fastrobust.attacks.goals import Separate
+from fastrobust.attacks.goals import Misclassify, Separate
 from fastrobust.attacks.job import Job
 from fastrobust.attacks.lanes import Lanes, has_slope, start_noise
 from fastrobust.engine import state
@@ -11,11 +11,14 @@ from fastrobust.ops import field, flow, lattice
 from fastrobust.threats import ReColor, StAdv
 from fastrobust.threats.base import direction
 
+_SMALL, _USUAL = 1.0, 10.0  # Spans of a sample's logits.
+
 
 class Rendered(Lanes):
     """The lanes of one job. Its threat's methods run in float32, whatever the network does."""
 
     _image: Tensor
+    _stretch: Tensor | None = None
 
     def __init__(self, x: Tensor, keys: Tensor, job: Job) -> None:
         self._job, self._threat = job, job.threat
@@ -30,6 +33,19 @@ class Rendered(Lanes):
 
     def render(self, count: int) -> Tensor:
         return self._image.detach()[:count]
+
+    def weigh(self, ascent: Tensor, logits: Tensor) -> Tensor:
+        """The papers' penalties are in logits, and would stop all movement on tiny ones."""
+        if not isinstance(self._threat, StAdv | ReColor) or not isinstance(
+            self._job.goal, Misclassify
+        ):
+            return ascent
+        if self._stretch is None:
+            low, high = logits.aminmax(dim=1, keepdim=True)
+            self._stretch = torch.where(
+                (high - low < _SMALL) & (high > low), _USUAL / (high - low), 1
+            )
+        return ascent * self._stretch
 
     def _update(self, step: int) -> field.Update:
         assert isinstance(self._threat, StAdv | ReColor)

@@ -1,1 +1,5 @@
 """Reading and augmenting data."""
+
+from fastrobust.data.sets import load
+
+__all__ = ["load"]

@@ -11,16 +11,23 @@ from fastrobust.checks import check_choice
 _PAD = 4
 
 
-def augment(x: Tensor, kind: str, generator: torch.Generator) -> Tensor:
-    """``"crop"`` reflects 4 pixels on each side and crops; ``"flip"`` mirrors half the batch."""
+def augment(
+    x: Tensor, kind: str, generator: torch.Generator, part: tuple[slice, int] | None = None
+) -> Tensor:
+    """``"crop"`` reflects 4 pixels on each side and crops; ``"flip"`` mirrors half the batch.
+
+    Args:
+        part: Where `x` lies in a larger batch, and that batch's size.
+    """
     if x.ndim != 4 or ("crop" in kind and min(x.shape[2:]) <= _PAD):
         raise ValueError(
             f"augment={kind!r} needs images (N, C, H, W), with sides over {_PAD} pixels for a "
             f"crop, but these are {tuple(x.shape)}."
         )
     (count, channels, height, width), device = x.shape, x.device
-    draws = torch.randint(2 * (2 * _PAD + 1), (3, count, 1), generator=generator, device="cpu")
-    top, left, side = draws.to(device, non_blocking=True)
+    own, total = part or (slice(None), count)
+    draws = torch.randint(2 * (2 * _PAD + 1), (3, total, 1), generator=generator, device="cpu")
+    top, left, side = draws[:, own].to(device, non_blocking=True)
     if "crop" in kind:
         x = F.pad(x, (_PAD,) * 4, mode="reflect")
         rows, columns = (

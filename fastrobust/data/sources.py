@@ -1,5 +1,6 @@
 """One view of users' data: a pair of tensors or arrays, a Dataset or a DataLoader."""
 
+import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,8 +11,10 @@ from PIL.Image import Image
 from torch import Tensor
 from torch.utils import data as loading
 
-from fastrobust.engine import inputs
+from fastrobust.data.folders import ImageFolder
+from fastrobust.engine import inputs, state
 from fastrobust.engine.classifier import Classifier
+from fastrobust.files import digest
 
 Pair = tuple[Tensor, Tensor]
 
@@ -43,6 +46,11 @@ def _collate(items: Sequence[Any]) -> Pair:
         from torchvision.transforms.functional import pil_to_tensor  # Slow to import.
 
         images = tuple(map(pil_to_tensor, images))
+    if len(shapes := {tuple(np.shape(image)) for image in images}) > 1:
+        raise ValueError(
+            f"The images differ in shape, such as {min(shapes)} and {max(shapes)}. Resize them in "
+            "the data set's transform or, for a folder, give size."
+        )
     x, y = (torch.stack([inputs.as_tensor(v) for v in values]) for values in (images, labels))
     return x, y
 
@@ -61,13 +69,34 @@ def _selection(loader: loading.DataLoader) -> Sequence[int] | None:
         return [position for batch in sampler for position in batch]
     if type(sampler) is loading.BatchSampler:
         sampler = sampler.sampler
+    shared = torch.distributed.is_available() and torch.distributed.is_initialized()
     if isinstance(sampler, loading.RandomSampler | loading.SequentialSampler):
         return range(len(sampler.data_source))
+    if isinstance(sampler, loading.DistributedSampler) and shared:
+        return range(len(sampler.dataset))  # type: ignore[arg-type]
     if isinstance(sampler, loading.WeightedRandomSampler):
         return sampler.weights.nonzero()[:, 0].tolist()
     if isinstance(sampler, loading.SubsetRandomSampler):
         return sampler.indices
     return sampler if isinstance(sampler, Sequence | Tensor | np.ndarray) else None  # type: ignore[return-value]
+
+
+class _Seeded(loading.Dataset):
+    """A data set whose random transforms depend only on a seed and on the batch."""
+
+    def __init__(self, dataset: Any, seed: int) -> None:
+        self.dataset, self.seed = dataset, seed
+
+    def __getitems__(self, places: list[int]) -> list[Any]:
+        seed, before = self.seed + places[0], (random.getstate(), np.random.get_state())
+        try:
+            random.seed(seed), np.random.seed(seed % 2**32)  # type: ignore[func-returns-value]
+            with state.seeded(seed, torch.device("cpu")):
+                together = getattr(self.dataset, "__getitems__", None)
+                return together(places) if together else [self.dataset[n] for n in places]
+        finally:
+            random.setstate(before[0])
+            np.random.set_state(before[1])
 
 
 @dataclass(frozen=True)
@@ -125,8 +154,10 @@ class Source:
         for batch in batches:
             yield self._deliver(*_checked(self.classifier, *_split(batch)))
 
-    def read(self, batches: Sequence[Tensor]) -> Iterator[Pair]:
-        """The batches made of these positions."""
+    def read(self, batches: Sequence[Tensor], seed: int | None = None) -> Iterator[Pair]:
+        """The batches made of these positions. `seed` fixes a data set's random transforms."""
+        if not batches:
+            return iter(())
         if isinstance(self.store, tuple):
             x, y = self.store
             places = torch.cat(list(batches)).to(x.device).split([len(b) for b in batches])
@@ -141,14 +172,34 @@ class Source:
                 "It is not known which samples this DataLoader's sampler selects. To evaluate or "
                 "validate on them, pass torch.utils.data.Subset(dataset, indices)."
             )
-        names = ("num_workers", "pin_memory", "worker_init_fn", "collate_fn")
-        options = (
-            {name: getattr(self.loader, name) for name in names} if self.loader is not None else {}
-        )
+        return self.stream(self._loaded(batches, seed))
+
+    def _loaded(self, batches: Sequence[Tensor], seed: int | None) -> loading.DataLoader:
+        store: Any = self.store
+        options: dict[str, Any] = {
+            "num_workers": store.workers if isinstance(store, ImageFolder) else 0
+        }
+        if self.loader is not None:
+            names = "num_workers", "pin_memory", "worker_init_fn", "collate_fn"
+            options = {name: getattr(self.loader, name) for name in names}
         if options.get("collate_fn") in (None, loading.default_collate):
             options["collate_fn"] = _collate
-        sampler = [batch.tolist() for batch in batches]
-        return self.stream(loading.DataLoader(self.store, batch_sampler=sampler, **options))
+        if seed is not None:
+            store, options["generator"] = _Seeded(store, seed), torch.Generator()
+            if self.loader is not None:  # Its workers expect its own data set.
+                options["num_workers"] = 0
+        return loading.DataLoader(store, batch_sampler=[b.tolist() for b in batches], **options)
+
+    def summary(self) -> str:
+        """Tells data apart: tensors by all their values, and a data set by 256 of its samples."""
+        if isinstance(self.store, tuple):
+            parts = [self.store[0], self.store[1]]
+        elif isinstance(self.store, loading.IterableDataset):
+            parts = []
+        else:
+            spread = self.positions[:: -(-len(self) // 256)].split(16)
+            parts = [inputs.as_tensor(t) for b in self._loaded(spread, 0) for t in _split(b)]
+        return f"{len(self)} samples {digest(self.positions, *parts)[:12]}"
 
     def check_repeatable(self) -> None:
         """Refuse a data set whose samples change from one reading to the next."""

@@ -128,6 +128,18 @@ class Classifier(nn.Module):
         """The model without its wrappers: searches run it, and layer names refer to it."""
         return _unwrap(self.model)
 
+    @property
+    def parallel(self) -> nn.parallel.DistributedDataParallel | None:
+        inner = dict(self.model.named_children()).get("_orig_mod", self.model)
+        return inner if isinstance(inner, nn.parallel.DistributedDataParallel) else None
+
+    def local(self) -> "Classifier":
+        """The same without DistributedDataParallel, so that its passes exchange nothing."""
+        if self.parallel is None:
+            return self
+        statistics: Any = {"mean": self.mean, "std": self.std, "data": self.data}
+        return Classifier(self.parallel.module, **statistics, logits=self.logits)
+
     def _weight(self) -> Tensor:
         tensors = itertools.chain(self.model.parameters(), self.model.buffers())
         return next((t for t in tensors if t.is_floating_point()), torch.empty(0))

@@ -13,7 +13,7 @@ from fastrobust.engine.capture import Binding, UnsupportedError
 from fastrobust.engine.classifier import Classifier
 from fastrobust.engine.plan import MismatchError, Plan, plain_forward, plan_for
 from fastrobust.engine.rewrite import Forward
-from fastrobust.engine.survey import Survey, probe_images, probed, survey, takes_channels_last
+from fastrobust.engine.survey import EDGE, Survey, probe_images, probed, survey, takes_channels_last
 from fastrobust.engine.taps import Layer
 from fastrobust.ops import memory
 from fastrobust.ops.backend import FallbackError, current_backend, fast_module
@@ -67,6 +67,16 @@ def any_batch(forward: Forward, facts: Survey) -> Forward:
     return forward if facts.takes_one else paired
 
 
+def _off_the_edges(forward: Forward) -> Forward:
+    """Move pixels at 0 and 1 inside by a rounding error, and keep their gradients."""
+
+    def nudged(images: Tensor) -> list[Tensor]:
+        values = images.detach()
+        return forward(images + EDGE * ((values == 0).float() - (values == 1).float()))
+
+    return nudged
+
+
 def _padded(rows: Tensor) -> Tensor:
     """Repeat the first row up to a round number of rows, so that few graphs serve every size."""
     grain = max(1 << max(len(rows).bit_length() - 3, 0), 8)
@@ -86,7 +96,7 @@ class Network:
 
     def forward(self, x: Tensor) -> Forward:
         """From lanes of images, each lane like `x`, to the logits and the tapped layers."""
-        once = self._once(x)
+        once = _off_the_edges(self._once(x)) if self.facts.blind_at_edges else self._once(x)
 
         def mean(images: Tensor) -> list[Tensor]:
             draws = zip(*(once(images) for _ in range(self.draws)), strict=True)
@@ -203,6 +213,15 @@ def choose_path(
     return Network(classifier, layers, facts, fast), reason
 
 
+def required_path(
+    classifier: Classifier, x: Tensor, layers: Sequence[Layer], passes: float, train_mode: bool
+) -> Network:
+    network, reason = choose_path(classifier, x, layers, passes, train_mode)
+    if reason and current_backend() == "fast":
+        raise FallbackError(f"The model cannot take the fast path, because {reason}.")
+    return network
+
+
 @contextmanager
 def searching(
     classifier: Classifier,
@@ -220,9 +239,7 @@ def searching(
         stack.enter_context(state.differentiable())
         if not train_mode:
             stack.enter_context(state.mode(classifier.module, training=False))
-        network, reason = choose_path(classifier, x, layers, passes, train_mode)
-        if reason and current_backend() == "fast":
-            raise FallbackError(f"The model cannot take the fast path, because {reason}.")
+        network = required_path(classifier, x, layers, passes, train_mode)
         if network.facts.writes_buffers:
             stack.enter_context(state.buffers_restored(classifier.module))
         if network.facts.random:

@@ -28,6 +28,19 @@ def mode(model: nn.Module, training: bool) -> Iterator[None]:
 
 
 @contextmanager
+def constant(model: nn.Module) -> Iterator[None]:
+    """No weight takes a gradient."""
+    learning = [weight for weight in model.parameters() if weight.requires_grad]
+    try:
+        for weight in learning:
+            weight.requires_grad_(False)
+        yield
+    finally:
+        for weight in learning:
+            weight.requires_grad_(True)
+
+
+@contextmanager
 def buffers_restored(model: nn.Module) -> Iterator[None]:
     held = [
         (m, name, t) for m in model.modules() for name, t in m._buffers.items() if t is not None
@@ -88,14 +101,19 @@ def _forked(device: torch.device) -> AbstractContextManager:
     return torch.random.fork_rng([device] if device.type == "cuda" else [], device_type="cuda")
 
 
+def reseed(seed: int, device: torch.device) -> None:
+    """Only inside `seeded`, which gives the caller's generators back."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.manual_seed(seed)
+
+
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Seed the global generators that a model on this device draws from, for this block only."""
     with _forked(device):
-        torch.default_generator.manual_seed(seed)
-        if device.type == "cuda":
-            with torch.cuda.device(device):
-                torch.cuda.manual_seed(seed)
+        reseed(seed, device)
         yield
 
 
@@ -106,10 +124,10 @@ def rehearsal(model: nn.Module, device: torch.device) -> Iterator[None]:
         yield
 
 
-def resolve_seed(seed: int | None) -> int:
+def resolve_seed(seed: int | None, generator: torch.Generator | None = None) -> int:
     """The given seed, or else one from the global generator, so that torch.manual_seed governs."""
     if seed is None:
-        return int(torch.randint(2**62, (), device="cpu"))
+        return int(torch.randint(2**62, (), generator=generator, device="cpu"))
     return check_count("seed", seed, least=0) % 2**63
 
 

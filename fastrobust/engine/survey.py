@@ -14,6 +14,7 @@ from fastrobust.engine.memo import forget, remember
 from fastrobust.engine.taps import Layer, tapped, uncompiled
 
 _COIN_FLIPS = 50
+EDGE = 2.0**-21
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Survey:
         random: Whether two passes over the same batch differ.
         takes_one: Whether it works on a batch of one, which a bare ``squeeze()`` prevents.
         writes_buffers: Whether a pass changes its buffers, as a quantisation observer's does.
+        blind_at_edges: Whether pixels at 0 or 1 have no gradient, though those `EDGE` inside do.
+            That is what a ``clamp(0, 1)`` of its own does on torch 2.14.
     """
 
     output: tuple[int, ...]
@@ -37,6 +40,7 @@ class Survey:
     random: bool
     takes_one: bool
     writes_buffers: bool
+    blind_at_edges: bool
 
 
 def probe_images(x: Tensor, count: int) -> Tensor:
@@ -76,6 +80,23 @@ def _is_random(classifier: Classifier, images: Tensor) -> bool:
         draws = not all(map(torch.equal, before, state.generators(images.device)))
     seeds = range(1, _COIN_FLIPS if draws else 2)
     return not all(_same(first, _outputs(classifier, images, seed=seed)[0]) for seed in seeds)
+
+
+def _is_blind_at_edges(classifier: Classifier, images: Tensor) -> bool:
+    low, high = images < 0.25, images > 0.75
+
+    def seen(inset: float) -> list[bool]:
+        probe = images.where(~low, inset).where(~high, 1 - inset).requires_grad_()
+        logits = _outputs(classifier, probe)[0]
+        if not logits.requires_grad:
+            return [False, False]
+        (grad,) = torch.autograd.grad(logits.flatten(1)[:, 0].sum(), probe, materialize_grads=True)
+        return [bool(grad[edge].any()) for edge in (low, high)]
+
+    try:
+        return not all(at_edge := seen(0)) and seen(EDGE) != at_edge
+    except (RuntimeError, IndexError):  # It has no backward pass, which a search will report.
+        return False
 
 
 def _take(classifier: Classifier, x: Tensor, layers: Sequence[Layer]) -> Survey:
@@ -122,6 +143,7 @@ def _take(classifier: Classifier, x: Tensor, layers: Sequence[Layer]) -> Survey:
         random=_is_random(classifier, images),
         takes_one=takes_one,
         writes_buffers=not all(map(torch.equal, buffers, model.buffers())),
+        blind_at_edges=_is_blind_at_edges(classifier, images),
     )
 
 

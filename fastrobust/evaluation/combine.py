@@ -10,7 +10,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fastrobust.evaluation.report import Report, Where
-from fastrobust.evaluation.storage import written
+from fastrobust.files import written
 from fastrobust.tables import format_csv, format_latex, format_table
 
 Saved = Report | str | os.PathLike

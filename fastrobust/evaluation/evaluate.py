@@ -2,6 +2,9 @@
 
 import os
 import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +16,34 @@ from fastrobust.data.sources import Source
 from fastrobust.engine import state
 from fastrobust.engine.classifier import as_classifier
 from fastrobust.evaluation.judge import Judge
+from fastrobust.evaluation.protocol import weights_digest
 from fastrobust.evaluation.report import Report
-from fastrobust.evaluation.request import Attacks, Groups, check_groups, name_attacks
+from fastrobust.evaluation.request import (
+    Attacks,
+    Groups,
+    check_groups,
+    fingerprint,
+    name_attacks,
+    text_of,
+)
 from fastrobust.evaluation.sitting import Options, measure
 from fastrobust.evaluation.storage import INDEX
 from fastrobust.evaluation.suites import SUITES
+from fastrobust.files import digest, owning
+from fastrobust.team import ALONE, Team, everyone, those_who_ask
+
+
+def _stored(folder: Path | None) -> Report | None:
+    return Report.load(folder) if folder and (folder / INDEX).exists() else None
+
+
+def _team(distributed: bool | None, device: torch.device, call: Callable[[], dict]) -> Team:
+    if distributed is None:
+        return those_who_ask(device, lambda: digest(repr(call())))
+    team = everyone(device) if distributed else ALONE
+    if team.size > 1:
+        team.check_agreed(call(), "evaluation")
+    return team
 
 
 def evaluate(
@@ -34,6 +60,7 @@ def evaluate(
     out: str | os.PathLike | None = None,
     seed: int | None = None,
     examples: bool = True,
+    distributed: bool | None = None,
     verbose: bool = True,
 ) -> Report:
     """Attack every sample under every threat, on the model's device.
@@ -53,6 +80,8 @@ def evaluate(
             rest of an interrupted run, a new threat, or AutoAttack on the fast suite's survivors.
         seed: By default that of the report in `out`, or else one from the global generator.
         examples: Keep each sample's attacked image in the report.
+        distributed: Whether several processes share the samples. By default they do if all of them
+            make this same call.
         verbose: Show a progress bar on a terminal.
     """
     attacks, classifier = name_attacks(threats), as_classifier(model)
@@ -60,18 +89,32 @@ def evaluate(
     check_choice("suite", suite, SUITES)
     check_count("batch_size", batch_size)
     precision = state.resolve_precision(precision, classifier.device or torch.device("cpu"))
-    folder = None if out is None else Path(out)
-    if folder and folder.is_file():
-        raise ValueError(f"out must be a folder, but {folder} is a file.")
-    stored = Report.load(folder) if folder and (folder / INDEX).exists() else None
-    seed = state.resolve_seed(stored.protocol["seed"] if stored and seed is None else seed)
+    folder = None if out is None else Path(out).expanduser()
+    seed = None if seed is None else state.resolve_seed(seed)
     source = Source.of(classifier, data)
     if limit is not None:
         source = source.subset(slice(check_count("limit", limit)))
-    with state.seeded(seed, torch.device("cpu")):
+    with state.seeded(seed or 0, torch.device("cpu")):
         source.check_repeatable()
     options = Options(suite, bool(union_only), bool(examples), folder, verbose)
-    report = measure(Judge(source, batch_size, precision, seed), attacks, options, members, stored)
+
+    def call() -> dict[str, Any]:
+        return {
+            "weights": weights_digest(classifier),
+            "data": source.summary(),
+            "threats": [(name, text_of(each), fingerprint(each)) for name, each in attacks.items()],
+            "settings": (replace(options, verbose=False), batch_size, precision, seed),
+        }
+
+    team = _team(distributed, classifier.device or torch.device("cpu"), call)
+    with ExitStack() as stack:
+        team.from_leader(lambda: stack.enter_context(owning(folder)))
+        stored = team.from_leader(lambda: _stored(folder))
+        given = stored.protocol["seed"] if stored and seed is None else seed
+        judge = Judge(
+            source, batch_size, precision, team.from_leader(lambda: state.resolve_seed(given)), team
+        )
+        report = measure(judge, attacks, options, members, stored)
     for warning in report.warnings:
         warnings.warn(warning, stacklevel=2)
     return report

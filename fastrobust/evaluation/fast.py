@@ -5,7 +5,7 @@ removed, so 1 is the boundary. It does not depend on the logits' scale.
 """
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -74,12 +74,11 @@ class _Suite:
         threat = self.threat
         if is_fused(threat) and steps >= 30:
             return Adaptive(goal, threat, steps, random_start=random_start, keep="best")
-        if isinstance(threat, L1) or type(threat) is LPIPS:  # Their default steps shrink already.
-            job = PGD(threat, steps=steps, random_start=random_start).job(goal)
-        else:
+        own: dict[str, Any] = {}
+        if not isinstance(threat, L1) and type(threat) is not LPIPS:  # Their steps shrink already.
             rule = getattr(threat, "suite_rule", "step")
-            size = 2 * span(threat)
-            job = Job(goal, threat, steps, size, "cosine", random_start, keep="best", rule=rule)
+            own = {"step_size": 2 * span(threat), "schedule": "cosine", "rule": rule}
+        job = PGD(threat, steps=steps, random_start=random_start, **own).job(goal)
         # A penalty would keep the search from part of the set, and more so for small logits.
         return replace(job, penalized=False)
 
@@ -104,14 +103,16 @@ class _Suite:
         if count <= RIVALS:
             return
         code = self.threat.code if isinstance(self.threat, Lp) else L2.code
-        with trial.spending("ranking of classes"):
-            for rows, x, y in trial.batches(trial.standing):
-                with (
-                    state.autocast(trial.judge.precision, x.device),
-                    searching(trial.judge.classifier, x, (), count, trial.judge.seed) as network,
-                ):
-                    found = nearest_rivals(network, x, y, code, count)
-                self.rivals[rows], self.gaps[rows] = (t[:, :RIVALS].cpu() for t in found)
+
+        def rank(x: Tensor, y: Tensor) -> list[Tensor]:
+            with (
+                state.autocast(trial.judge.precision, x.device),
+                searching(trial.judge.classifier, x, (), count, trial.judge.seed) as network,
+            ):
+                return [t[:, :RIVALS] for t in nearest_rivals(network, x, y, code, count)]
+
+        for rows, found in trial.study("ranking of classes", rank):
+            self.rivals[rows], self.gaps[rows] = found
 
     def screen(self) -> None:
         self.trial.run("cross-entropy", self.ascent(Misclassify("ce"), 10))

@@ -1,8 +1,10 @@
 """The user's own model in eval mode and in full float32, which has the last word on each image."""
 
 import hashlib
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +18,9 @@ from fastrobust.engine.network import any_batch
 from fastrobust.engine.plan import plain_forward
 from fastrobust.engine.survey import Survey, survey
 from fastrobust.engine.tape import predict
+from fastrobust.team import ALONE, Team
+
+T = TypeVar("T")
 
 RIVALS = 9
 VOTES = 15  # For a random model.
@@ -71,6 +76,7 @@ class Judge:
     batch_size: int
     precision: str
     seed: int
+    team: Team = ALONE
 
     @property
     def classifier(self) -> Classifier:
@@ -80,10 +86,23 @@ class Judge:
         self, chosen: Tensor, size: int | None = None
     ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """The rows, pixels and classes of the chosen samples, in full batches."""
-        if chosen.any():
-            groups = chosen.nonzero()[:, 0].split(size or self.batch_size)
-            read = self.source.read([self.source.positions[rows] for rows in groups])
-            yield from ((rows, x, hard(y)) for rows, (x, y) in zip(groups, read, strict=True))
+        rows = chosen.nonzero()[:, 0]
+        return self._read(rows.split(size or self.batch_size) if len(rows) else ())
+
+    def _read(self, groups: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        read = self.source.read([self.source.positions[rows] for rows in groups])
+        return ((rows, x, hard(y)) for rows, (x, y) in zip(groups, read, strict=True))
+
+    def shared_out(
+        self, chosen: Tensor, size: int, work: Callable[[Tensor, Tensor, Tensor], T]
+    ) -> Iterator[T]:
+        """`work` on each batch. Processes take turns at the batches, and all get every result."""
+        rows, team = chosen.nonzero()[:, 0], self.team
+        groups = rows.split(min(size, -(-len(rows) // team.size))) if len(rows) else ()
+        own = self._read(groups[team.rank :: team.size])
+        for _ in groups[:: team.size]:
+            done = team.gather([work(*batch) for batch in itertools.islice(own, 1)])
+            yield from itertools.chain(*done)
 
     def first_image(self) -> Tensor:
         return next(iter(self.source.read([self.source.positions[:1]])))[0]

@@ -11,7 +11,7 @@ from fastrobust.engine import state
 from fastrobust.engine.classifier import Classifier
 from fastrobust.engine.survey import probe_images
 from fastrobust.evaluation.judge import Clean, Judge, logits_of
-from fastrobust.evaluation.storage import digest
+from fastrobust.files import digest
 from fastrobust.ops.backend import current_backend
 
 _WITNESSES, _TOLERANCE, _MASKED = 8, 2e-4, -1e4
@@ -32,7 +32,7 @@ def _version(package: str) -> str:
         return "not installed"
 
 
-def _weights(classifier: Classifier) -> str:
+def weights_digest(classifier: Classifier) -> str:
     stored = [*classifier.module.state_dict().values(), classifier.mean, classifier.std]
     return digest(
         *(t.dequantize() if t.is_quantized else t for t in stored if isinstance(t, Tensor))
@@ -52,7 +52,7 @@ def describe(judge: Judge, clean: Clean, examples: bool) -> dict[str, Any]:
     device = classifier.device or torch.device("cpu")
     return {
         "model": type(classifier.module).__name__,
-        "weights": _weights(classifier),
+        "weights": weights_digest(classifier),
         "data": clean.digest,
         "samples": len(clean.correct),
         "shape": list(clean.shape),

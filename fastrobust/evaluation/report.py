@@ -15,6 +15,7 @@ from fastrobust.checks import check_choice
 from fastrobust.evaluation import storage
 from fastrobust.evaluation.column import Column
 from fastrobust.evaluation.page import render_page
+from fastrobust.files import written
 from fastrobust.tables import format_csv, format_latex, format_table
 
 Where = str | os.PathLike | None
@@ -235,7 +236,7 @@ class Report:
         """All but the images. Like the other exports, it writes the text too if given a path."""
         if path is not None and storage.is_index(Path(path)):
             raise ValueError(f"{path} is the index of a saved report. Use another file, or save().")
-        return storage.written(json.dumps(self.data()), path)
+        return written(json.dumps(self.data()), path)
 
     def to_csv(self, path: Where = None) -> str:
         header = (
@@ -260,14 +261,14 @@ class Report:
             method = self.attacks[line.name] if line.kind == "threat" else ""
             figures = line.accuracy, line.correct, len(self.correct), *line.interval
             rows.append([line.name, line.kind, *figures, method, " ".join(doubts)])
-        return storage.written(format_csv(header, rows), path)
+        return written(format_csv(header, rows), path)
 
     def to_latex(self, path: Where = None) -> str:
         notes = [f"{name}: {method}." for name, method in self.attacks.items()]
         notes += [f"Warning: {warning}" for warning in self.warnings]
         text = format_latex(self.HEADER, [line.cells() for line in self.lines()], notes)
-        return storage.written(text, path)
+        return written(text, path)
 
     def to_html(self, path: Where = None) -> str:
         """One page that needs no other file: the table, curves, a gallery and the protocol."""
-        return storage.written(render_page(self), path)
+        return written(render_page(self), path)

@@ -13,7 +13,7 @@ from fastrobust.attacks.configured import Adversary, Configured, allows, threats
 from fastrobust.attacks.foreign import Attack
 from fastrobust.checks import check_choice
 from fastrobust.engine.inputs import as_tensor
-from fastrobust.evaluation.storage import digest
+from fastrobust.files import digest
 from fastrobust.threats.base import check_threat_type
 from fastrobust.threats.lp import is_fused
 
@@ -24,7 +24,7 @@ Groups = Mapping[str, Sequence[str]]
 _DEPTH = 5
 
 
-def _placeless(text: str) -> str:
+def placeless(text: str) -> str:
     return re.sub(r" at 0x[0-9a-fA-F]+", "", text)
 
 
@@ -35,7 +35,7 @@ def text_of(attack: Adversary) -> str:
         text = f"{type(attack).__name__}({', '.join(f'{k}={v!r}' for k, v in settings)})"
     else:
         text = repr(attack)
-    return _placeless(text)
+    return placeless(text)
 
 
 def _settings(value: Any, depth: int) -> list[Any]:
@@ -56,7 +56,7 @@ def _settings(value: Any, depth: int) -> list[Any]:
     elif hasattr(value, "__dict__") and not isinstance(value, type | ModuleType):
         parts = [type(value).__qualname__, *vars(value).values()]
     else:
-        return [_placeless(repr(sorted(value, key=repr) if isinstance(value, Set) else value))]
+        return [placeless(repr(sorted(value, key=repr) if isinstance(value, Set) else value))]
     return [item for part in parts for item in _settings(part, depth - 1)] if depth else []
 
 

@@ -68,9 +68,14 @@ class _Sitting:
     bar: tqdm
     files: dict[Hashable, str] = field(default_factory=dict)
 
+    @property
+    def folder(self) -> Path | None:
+        """Only the first process writes."""
+        return self.options.out if self.judge.team.leads else None
+
     def save(self) -> None:
-        if self.options.out:
-            storage.save(self.options.out, self.report.data(), self.report.columns, self.files)
+        if self.folder:
+            storage.save(self.folder, self.report.data(), self.report.columns, self.files)
 
     def begin(self, attack: Adversary, stored: Column | None, after: list[str]) -> Column:
         """A column to work on. Its images are the stored ones: only what stands gets a new one."""
@@ -103,9 +108,9 @@ class _Sitting:
         column = self.begin(attack, stored, earlier * (options.union_only and is_bounded(attack)))
         for other in columns if suite else ():
             column.inherit(other, columns[other])
-        trial = Trial(self.judge, self.clean, attack, column, self.bar)
         task = repr((name, column.attack, column.ball, column.fingerprint, suite))
-        trial.journal = storage.Journal(options.out, task, column.standing)
+        journal = storage.Journal(self.folder, task, column.standing)
+        trial = Trial(self.judge, self.clean, attack, column, journal, self.bar)
         if suite not in column.suites if suite else not stored or stored.after != column.after:
             self.bar.set_description(name if name.isprintable() else repr(name), refresh=False)
             batches = -(-len(self.judge.source) // self.judge.batch_size)
@@ -143,10 +148,10 @@ def measure(
     stored: Report | None = None,
 ) -> Report:
     """`evaluate`, on checked arguments and without issuing the warnings."""
-    quiet = None if options.verbose else True
+    quiet = None if options.verbose and judge.team.leads else True
     with evaluating(judge), tqdm(unit="image", leave=False, disable=quiet) as bar:
         check_fit(attacks, judge.classifier, judge.first_image())
-        clean = judge.clean()
+        clean = judge.team.from_leader(judge.clean)
         settings = protocol.describe(judge, clean, options.examples)
         report = stored or Report(clean.correct, {}, {}, settings, clean.doubts())
         if stored and options.out:
@@ -165,4 +170,5 @@ def measure(
     named = {group: names for group, names in groups.items() if group not in report.columns}
     sitting.report = replace(report, columns=wanted | report.columns, members=named)
     sitting.save()
+    judge.team.gather(None)  # So that the report is on disk when any process returns.
     return replace(report, columns=wanted, members=members or {}, pending=[])

@@ -1,15 +1,12 @@
 """Reports and unfinished evaluations on disk. Each file appears whole or not at all."""
 
-import hashlib
 import json
-import os
 import shutil
 import zipfile
 from collections.abc import Hashable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import asdict, fields
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,34 +14,12 @@ from torch import Tensor
 
 from fastrobust.evaluation.column import Column, Gallery, Stage
 from fastrobust.evaluation.parameters import Parameters
+from fastrobust.files import digest, writing, written
 
 FORMAT, VERSION = "fastrobust report", 2
 INDEX = "report.json"
 _JOURNAL_VERSION = "1"
 _PARAMETERS = "parameter_index", "parameter_bytes"  # What version 2 adds to a column's images.
-
-
-@contextmanager
-def writing(path: str | os.PathLike) -> Iterator[IO[bytes]]:
-    path = Path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def written(text: str, path: str | os.PathLike | None) -> str:
-    """The text, once it is also in the file, if one is named."""
-    if path is not None:
-        with writing(path) as file:
-            file.write(text.encode())
-    return text
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
@@ -61,16 +36,6 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         raise ValueError(
             f"{path} is missing or damaged: {error}. Copy the whole folder again."
         ) from None
-
-
-def digest(*parts: Tensor | str) -> str:
-    total = hashlib.sha256()
-    for part in parts:
-        if isinstance(part, Tensor):
-            total.update(part.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-        else:
-            total.update(part.encode())
-    return total.hexdigest()
 
 
 class Journal:

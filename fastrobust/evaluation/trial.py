@@ -1,7 +1,7 @@
 """Attacks the samples that still stand, stage by stage, and records which of them fall."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -50,11 +50,17 @@ class Trial:
     """
 
     def __init__(
-        self, judge: Judge, clean: Clean, attack: Adversary, column: Column, bar: tqdm
+        self,
+        judge: Judge,
+        clean: Clean,
+        attack: Adversary,
+        column: Column,
+        journal: Journal,
+        bar: tqdm,
     ) -> None:
         self.judge, self.clean, self.attack, self.column = judge, clean, attack, column
         self.moved = torch.zeros_like(clean.correct)
-        self.journal, self.messages = Journal(None), dict[str, None]()
+        self.journal, self.messages = journal, dict[str, None]()
         self._bar, self._runs = bar, 0
 
     @property
@@ -65,20 +71,23 @@ class Trial:
         stage = self.column.stage(name)
         stage.forward, stage.backward = stage.forward + forward, stage.backward + backward
 
-    @contextmanager
-    def spending(self, name: str) -> Iterator[None]:
-        """Count the block's passes, for work that is not a `run`."""
-        with tally.counting() as spent:
-            yield
-        self._spend(name, spent["forward"], spent["backward"])
-
     @property
     def _batch_size(self) -> int:
         draws = GRADIENT_DRAWS if self.clean.facts.random else 1  # Each keeps its activations.
         return -(-self.judge.batch_size // draws)
 
-    def batches(self, chosen: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        return self.judge.batches(chosen, self._batch_size)
+    def study(
+        self, name: str, work: Callable[[Tensor, Tensor], list[Tensor]]
+    ) -> Iterator[tuple[Tensor, list[Tensor]]]:
+        """The rows of each batch that stands, with what `work` gives for its images and labels."""
+
+        def counted(rows: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, list[Tensor], Counter]:
+            with tally.counting() as spent:
+                return rows, [t.cpu() for t in work(x, y)], spent
+
+        for rows, found, spent in self.judge.shared_out(self.standing, self._batch_size, counted):
+            self._spend(name, spent["forward"], spent["backward"])
+            yield rows, found
 
     def _search(
         self, job: Search, x: Tensor, y: Tensor, target: Tensor, places: Tensor, exact: bool
@@ -178,11 +187,15 @@ class Trial:
             self.column.parameters.extend(result.parameter_index, result.parameter_bytes)
             self._bar.update(len(result.rows))
 
-        for done in self.journal.read(self._runs):
+        team, stored = self.judge.team, self.journal.read(self._runs)
+        while done := team.from_leader(lambda: next(stored, None)):
             settle(_Result(**done))
-        for rows, x, y in self.batches(left):
-            result = self._attempt(job, rows, x, y, due[rows], target[rows], exact)
-            self.journal.write(self._runs, int(rows[0]), result._asdict())
+
+        def attempt(rows: Tensor, x: Tensor, y: Tensor) -> _Result:
+            return self._attempt(job, rows, x, y, due[rows], target[rows], exact)
+
+        for result in self.judge.shared_out(left, self._batch_size, attempt):
+            self.journal.write(self._runs, int(result.rows[0]), result._asdict())
             settle(result)
         self._runs += 1
         return scores.nan_to_num(-torch.inf, neginf=-torch.inf).view(chosen.shape)

@@ -20,6 +20,7 @@ from fastrobust.engine.network import preferred_layout, searching
 from fastrobust.engine.survey import survey
 from fastrobust.engine.tape import predict
 from fastrobust.engine.taps import Layer
+from fastrobust.team import ALONE, Team
 
 # One loss pass, in the model's own mode: from images to a layer's values, in at least float32.
 Read = Callable[[Tensor, Layer], Tensor]
@@ -41,11 +42,41 @@ class Views(NamedTuple):
     attacked: Tensor | None = None
 
 
+class Part(NamedTuple):
+    """Checked pixels and labels, which start at place `first` of a larger batch."""
+
+    x: Tensor
+    y: Tensor
+    first: int = 0
+
+
+class Share(NamedTuple):
+    """One process's parts of a batch of `total` samples. The team will average its gradients."""
+
+    parts: Sequence[Part]
+    total: int
+    team: Team = ALONE
+
+    @property
+    def weights(self) -> list[float]:
+        return [len(part.x) / self.total for part in self.parts]
+
+    def whole(self, parted: Iterable[Sequence[Tensor]]) -> list[Tensor]:
+        """From each part's means for each term, the whole batch's, detached."""
+        scaled = (
+            [w * m.detach() for m in own] for w, own in zip(self.weights, parted, strict=True)
+        )
+        self.team.add(sums := [torch.stack(term).sum(0) for term in zip(*scaled, strict=True)])
+        return sums
+
+
 def _reader(classifier: Classifier, x: Tensor) -> Read:
-    layout = preferred_layout(classifier, x)
+    layout, local, pending = preferred_layout(classifier, x), classifier.local(), [classifier]
 
     def read(images: Tensor, layer: Layer) -> Tensor:
-        values = classifier.read(images.to(memory_format=layout), layer)
+        # DDP expects one pass before a backward pass. A second would overwrite the first's buffers.
+        model = pending.pop() if pending and torch.is_grad_enabled() else local
+        values = model.read(images.to(memory_format=layout), layer)
         return values.to(torch.promote_types(values.dtype, torch.float32))
 
     return read
@@ -140,8 +171,7 @@ class Objective:
 
     def __call__(self, model: nn.Module, x: Any, y: Any, *, seed: int | None = None) -> Tensor:
         """Search, then return the loss, which is differentiable in the model's weights."""
-        batch = Batch.of(model, x)
-        return self.loss(batch.classifier, batch.pixels, batch.labels(y), state.resolve_seed(seed))
+        return self.loss(*self._share(model, x, y, 1, seed))
 
     def backward(
         self, model: nn.Module, x: Any, y: Any, *, parts: int = 1, seed: int | None = None
@@ -151,12 +181,25 @@ class Objective:
         Return the loss, detached. A loss that is no plain mean, such as REx's variance, still
         spans the whole batch, at the cost of making each loss pass twice.
         """
-        batch = Batch.of(model, x)
-        parts = min(check_count("parts", parts), len(batch.pixels))
-        pieces = zip(
-            batch.pixels.tensor_split(parts), batch.labels(y).tensor_split(parts), strict=True
-        )
-        return self.accumulate(batch.classifier, list(pieces), state.resolve_seed(seed))
+        return self.accumulate(*self._share(model, x, y, check_count("parts", parts), seed))
+
+    def _share(
+        self, model: nn.Module, x: Any, y: Any, parts: int, seed: int | None
+    ) -> tuple[Classifier, Share, int]:
+        """Under DistributedDataParallel, a loss that is no plain mean spans all the processes."""
+        batch, seed = Batch.of(model, x), state.resolve_seed(seed)
+        x, y, parallel = batch.pixels, batch.labels(y), batch.classifier.parallel
+        team, first, total = ALONE, 0, len(x)
+        if parallel is not None and torch.is_grad_enabled():
+            team = Team.of(x.device, parallel.process_group)
+            if all(term.linear and not len(term.memory) for _, term in self._active()):
+                team, first = ALONE, team.rank * len(x)
+            else:
+                counts, (seed, *_) = zip(*team.gather((len(x), seed)), strict=True)
+                first, total, parts = sum(counts[: team.rank]), sum(counts), min(parts, *counts)
+        xs, ys = (t.tensor_split(min(parts, len(x))) for t in (x, y))
+        firsts = itertools.accumulate(map(len, xs), initial=first)
+        return batch.classifier, Share(list(map(Part, xs, ys, firsts)), total, team), seed
 
     def _active(self) -> list[tuple[float, "Term"]]:
         """A term that is switched off costs no search, and no pass that would move BatchNorm."""
@@ -197,42 +240,39 @@ class Objective:
         self.measured = {"loss": loss.detach(), **measured}
         return loss
 
-    def loss(self, classifier: Classifier, x: Tensor, y: Tensor, seed: int) -> Tensor:
-        """`__call__`, on pixels and labels that are already checked."""
-        views = zip(self._active(), list(self._search(classifier, x, y, seed)), strict=True)
-        return self._total([term.means(view) for (_, term), view in views], len(x))
+    def loss(self, classifier: Classifier, share: Share, seed: int) -> Tensor:
+        """`__call__`, on a share of one part."""
+        ((x, y, first),), (weight,) = share.parts, share.weights
+        views = zip(self._active(), list(self._search(classifier, x, y, seed, first)), strict=True)
+        means = [term.means(view) for (_, term), view in views]
+        if share.team.size > 1:  # The whole batch's value, with this process's gradient.
+            pairs = zip(share.whole([means]), means, strict=True)
+            means = [k + weight * share.team.size * (m - m.detach()) for k, m in pairs]
+        return self._total(means, share.total)
 
-    def accumulate(
-        self, classifier: Classifier, parts: Sequence[tuple[Tensor, Tensor]], seed: int
-    ) -> Tensor:
-        """`backward`, on checked parts of one batch."""
-        sizes, device = [len(x) for x, _ in parts], parts[0][0].device
-        shares = [size / sum(sizes) for size in sizes]
-        starts = zip(parts, itertools.accumulate(sizes, initial=0), strict=False)
-        found = [list(self._search(classifier, x, y, seed, first)) for (x, y), first in starts]
+    def accumulate(self, classifier: Classifier, share: Share, seed: int) -> Tensor:
+        """`backward`, on a share of any number of parts."""
+        device, split = share.parts[0].x.device, len(share.parts) * share.team.size > 1
+        found = [list(self._search(classifier, x, y, seed, first)) for x, y, first in share.parts]
         active = self._active()
 
         def means_of(views: Sequence[Views]) -> list[Tensor]:
             return [term.means(view) for (_, term), view in zip(active, views, strict=True)]
 
-        def whole(parted: Iterable[Sequence[Tensor]]) -> list[Tensor]:
-            scaled = ([s * m.detach() for m in own] for s, own in zip(shares, parted, strict=True))
-            return [torch.stack(term).sum(0) for term in zip(*scaled, strict=True)]
-
         known, seen = None, []
         # Without autocast's cache, a pass with no gradient leaves nothing for the next to pick up.
         with state.differentiable():
-            if len(parts) > 1 and not all(term.linear for _, term in active):
+            if split and not all(term.linear for _, term in active):
                 with torch.no_grad(), state.rehearsal(classifier.module, device):
-                    known = whole(map(means_of, found))
-            for share, views in zip(shares, found, strict=True):
+                    known = share.whole(map(means_of, found))
+            for weight, views in zip(share.weights, found, strict=True):
                 seen.append(means := means_of(views))
                 if known:  # The whole batch's value, with this part's gradient.
                     means = [k + (m - m.detach()) for k, m in zip(known, means, strict=True)]
                 values = [w * term.value(m)[0] for (w, term), m in zip(active, means, strict=True)]
                 with torch.autocast(device.type, enabled=False):
-                    (share * torch.stack(values).sum()).backward()
-        return self._total(whole(seen), sum(sizes))
+                    (weight * share.team.size * torch.stack(values).sum()).backward()
+        return self._total(share.whole(seen), share.total)
 
 
 class Term(Objective, ABC):

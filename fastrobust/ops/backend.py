@@ -21,6 +21,7 @@ _FAST_MODULES = {"cpu": "fastrobust.ops.cpu", "cuda": "fastrobust.kernels"}
 # Process-wide, like torch.backends: autograd runs a GPU's backward pass on another thread.
 _backend = "auto"
 _failed: set[tuple[str, torch.device]] = set()
+_recordable_twins: set[str] = set()
 
 
 class FallbackError(RuntimeError):
@@ -78,8 +79,9 @@ def fast_module(device: torch.device) -> ModuleType | None:
 
 
 def kernels_work(device: torch.device) -> bool:
-    """Whether no operation on this device has had to fall back to its twin."""
-    return fast_module(device) is not None and all(where != device for _, where in _failed)
+    """Whether no operation on this device has fallen back to a twin that waits for it."""
+    waits = any(where == device and name not in _recordable_twins for name, where in _failed)
+    return fast_module(device) is not None and not waits
 
 
 def _variant(value: Any) -> Hashable:
@@ -141,7 +143,15 @@ class Fused(Generic[P, R]):
         return result
 
 
-class FusedStep(Fused[P, R]):
+class FusedSites(Fused[P, R]):
+    """An operation of csrc/sites.h. CUDA may lack it, so its twin must fit in a CUDA graph."""
+
+    def __init__(self, twin: Callable[P, R]) -> None:
+        super().__init__(twin)
+        _recordable_twins.add(self.name)
+
+
+class FusedStep(FusedSites[P, R]):
     """A step that follows a sum's sign. Where the terms cancel, rounding decides which way."""
 
     def disagrees(self, got: Tensor, want: Tensor) -> bool:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fastrobust.ops import field
-from fastrobust.ops.backend import Fused, FusedStep
+from fastrobust.ops.backend import FusedSites, FusedStep
 
 Unit = tuple[float, float]
 
@@ -47,13 +47,13 @@ def sample(x: Tensor, flow: Tensor, unit: Unit) -> Tensor:
     return top.lerp(bottom, shares[1])
 
 
-@Fused
+@FusedSites
 def warp(x: Tensor, flow: Tensor, unit: Unit) -> Tensor:
     """Each pixel read bilinearly at its own place plus its flow, with zeros outside the image."""
     return sample(x, flow, unit)
 
 
-@Fused
+@FusedSites
 def warp_gradient(x: Tensor, flow: Tensor, grad: Tensor, unit: Unit) -> Tensor:
     """The flow's gradient. At a whole shift it is the difference to the right, or downwards."""
     with torch.enable_grad():

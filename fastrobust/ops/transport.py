@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fastrobust.ops.backend import Fused
+from fastrobust.ops.backend import FusedSites
 
 SIDE, PLACES, HOME = 5, 25, 12
 
@@ -29,7 +29,7 @@ def at_destinations(values: Tensor) -> Tensor:
     return F.unfold(values[:, None], SIDE, padding=SIDE // 2).unflatten(2, values.shape[1:])
 
 
-@Fused
+@FusedSites
 def transport(wish: Tensor, mass: Tensor, price: Tensor, keep: bool) -> tuple[Tensor, Tensor]:
     """The plan nearest to `wish` less `price` (R,) times the distances, that moves `mass`.
 

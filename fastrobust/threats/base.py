@@ -75,7 +75,7 @@ class Threat(Protocol):
 
 def span(threat: Threat) -> float:
     """The length of a step from the centre of the set to its edge."""
-    return getattr(threat, "span", threat.eps)
+    return getattr(threat, "step_span", threat.eps)
 
 
 def direction(threat: Threat, grad: Tensor, parameter: Tensor, x: Tensor) -> Tensor:

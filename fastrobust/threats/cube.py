@@ -18,6 +18,16 @@ def check_planes(threat: Any, x: Tensor, colour: bool = False) -> None:
         )
 
 
+def check_parameter(threat: Any, parameter: Tensor, x: Tensor, *shape: int) -> None:
+    """Kernels take addresses, and trust that this was checked."""
+    check_planes(threat, x)
+    if parameter.shape != (len(x), *shape) or parameter.device != x.device:
+        raise ValueError(
+            f"For these images, {threat!r} has a parameter {(len(x), *shape)} on {x.device}, but "
+            f"got {tuple(parameter.shape)} on {parameter.device}."
+        )
+
+
 def set_amount(threat: Any, name: str) -> None:
     value = check_amount(f"{type(threat).__name__}'s {name}", getattr(threat, name))
     object.__setattr__(threat, name, value)

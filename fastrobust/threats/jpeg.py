@@ -71,11 +71,11 @@ class JPEG(Cube):
         return f"JPEG({self.eps:g} half quanta in {self.norm})"
 
     @property
-    def rule(self) -> str:
+    def pgd_rule(self) -> str:
         return "frank_wolfe" if self.norm == "l1" else "step"
 
     @property
-    def span(self) -> float:
+    def step_span(self) -> float:
         return min(self.eps, 2 * _CAP) if self.norm == "l1" else self.eps
 
     def start(self, x: Tensor, noise: Noise | None) -> Tensor:

@@ -11,12 +11,14 @@ from torch import Tensor, nn
 from fastrobust.checks import check_choice
 from fastrobust.engine import state
 from fastrobust.engine.classifier import as_classifier
+from fastrobust.engine.inputs import check_pixels
 from fastrobust.engine.taps import Layer, check_layer
 from fastrobust.threats.base import Noise, Threat
 from fastrobust.threats.cube import check_planes, set_amount
 from fastrobust.threats.features import Embed, Features, imagenet_alexnet
 
 _NEWTON_STEPS = _HALVINGS = 10
+_JUMP = 0.01
 _SLACK, _ROUNDING = 1 + 1e-4, 1e-5  # A network's sums differ with the size of its batch.
 
 
@@ -39,23 +41,39 @@ class Point(NamedTuple):
     image: Tensor
     features: Tensor
     distance: Tensor
+    free: Tensor
 
     def slope(self) -> Tensor:
         (grad,) = torch.autograd.grad(self.distance.sum(), self.image)
-        return grad.nan_to_num(0, 0, 0)
+        return grad.nan_to_num(0, 0, 0) * self.free
 
 
 class Ruler(NamedTuple):
-    """Measures from one batch of clean images, whose features it holds."""
+    """Measures from one batch of clean images, whose features it holds.
+
+    Where all of a position's channels are 0, as on black under convolutions with no bias, the least
+    change makes the distance jump.
+
+    Attributes:
+        free: The pixels that may move: all but the black ones of an image with such a jump.
+        sound: Whether each image has no jump among those.
+    """
 
     embed: Embed
     x: Tensor
     home: Tensor
+    free: Tensor
+    sound: Tensor
 
     @classmethod
     def around(cls, embed: Embed, x: Tensor, lanes: int = 1) -> "Ruler":
         with torch.no_grad():
-            return cls(embed, torch.cat([x] * lanes), torch.cat([embed(x)] * lanes))
+            home, free = embed(x), torch.ones_like(x, dtype=torch.bool)
+            sound = lengths(embed(x + _ROUNDING / 10) - home)[:, 0] < _JUMP
+            if not sound.all():
+                free = (x > 0) | sound.view(-1, 1, 1, 1)
+                sound = lengths(embed(x + _ROUNDING / 10 * free) - home)[:, 0] < _JUMP
+        return cls(embed, *(torch.cat([t] * lanes) for t in (x, home, free, sound)))
 
     @torch.no_grad()
     def between(self, z: Tensor, features: Tensor) -> Tensor:
@@ -65,7 +83,12 @@ class Ruler(NamedTuple):
         with state.differentiable():
             image = z.detach().requires_grad_()
             features = self.embed(image)
-            return Point(image, features, lengths(features - self.home[rows])[..., None, None])
+            return Point(
+                image,
+                features,
+                lengths(features - self.home[rows])[..., None, None],
+                self.free[rows],
+            )
 
     def project(self, z: Tensor, eps: float, depth: float = 0.01) -> Tensor:
         """Newton's steps to `depth` radii inside the set. If they fail, bisection towards x."""
@@ -142,10 +165,10 @@ class LPIPS:
         return Features.of(imagenet_alexnet(x.device) if model is None else model, self.layers, x)
 
     def distance(self, z: Tensor, x: Tensor) -> Tensor:
-        """Between each image and its clean one, (N,). It has no gradient."""
-        with self.network(x).plain(x) as embed:
-            ruler = Ruler.around(embed, x)
-            return ruler.between(z, ruler.home).flatten()
+        """Between each image in [0, 1] and its clean one, (N,). It has no gradient."""
+        check_pixels(x, ". LPIPS takes pixels, before any normalisation.")
+        with torch.no_grad(), self.network(x).plain(x) as embed:
+            return lengths(embed(z) - embed(x))[:, 0]
 
     def start(self, x: Tensor, noise: Noise | None) -> Tensor:
         check_planes(self, x)

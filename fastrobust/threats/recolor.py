@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastrobust.ops import field, lattice
 from fastrobust.threats.base import Noise
-from fastrobust.threats.cube import Cube, check_planes, set_amount
+from fastrobust.threats.cube import Cube, check_parameter, check_planes, set_amount
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,8 +27,8 @@ class ReColor(Cube):
     tau: float | None = None
 
     recordable: ClassVar[bool] = True
-    rule: ClassVar[str] = "adam"
-    random_start: ClassVar[bool] = False
+    pgd_rule: ClassVar[str] = "adam"
+    pgd_random_start: ClassVar[bool] = False
     step_share: ClassVar[float] = 0.001 / 0.06
     pair_share: ClassVar[float] = 1 / 255 / 0.04
 
@@ -56,10 +56,12 @@ class ReColor(Cube):
         return x.new_zeros(len(x), *shape) if noise is None else self.eps * noise.uniform(*shape)
 
     def project(self, parameter: Tensor, x: Tensor) -> Tensor:
+        check_parameter(self, parameter, x, 3, *lattice.NODES)
         still, moments = field.Update(0, 0, 0, self.eps), field.new_moments(parameter, False)
         return lattice.lattice_step(parameter.detach(), parameter.detach(), moments, still)[0]
 
     def render(self, parameter: Tensor, x: Tensor) -> Tensor:
+        check_parameter(self, parameter, x, 3, *lattice.NODES)
         return lattice.Cells.of(x).paint(parameter).view(x.shape)
 
     def penalty(self, parameter: Tensor, x: Tensor) -> Tensor:

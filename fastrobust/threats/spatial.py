@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastrobust.ops import field, flow
 from fastrobust.threats.base import Noise
-from fastrobust.threats.cube import Cube, check_planes, set_amount
+from fastrobust.threats.cube import Cube, check_parameter, check_planes, set_amount
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,9 +31,9 @@ class StAdv(Cube):
     tau: float | None = None
 
     recordable: ClassVar[bool] = True
-    rule: ClassVar[str] = "adam"
+    pgd_rule: ClassVar[str] = "adam"
     suite_rule: ClassVar[str] = "two_sided"
-    random_start: ClassVar[bool] = False
+    pgd_random_start: ClassVar[bool] = False
     step_share: ClassVar[float] = 0.01 / 0.05
     pair_share: ClassVar[float] = 1 / 255 / 0.03
 
@@ -68,6 +68,10 @@ class StAdv(Cube):
     def weight(self) -> float:
         return (self.eps and 0.0025 / self.eps) if self.tau is None else self.tau
 
+    def _planes(self, parameter: Tensor, x: Tensor) -> Tensor:
+        check_parameter(self, parameter, x, *x.shape[2:], 2)
+        return parameter.movedim(3, 1)
+
     def start(self, x: Tensor, noise: Noise | None) -> Tensor:
         check_planes(self, x)
         shape = 2, *x.shape[2:]
@@ -75,13 +79,19 @@ class StAdv(Cube):
         return planes.movedim(1, 3)
 
     def project(self, parameter: Tensor, x: Tensor) -> Tensor:
-        return flow.confine(parameter.movedim(3, 1), self.unit(x), self.eps).movedim(1, 3)
+        return flow.confine(self._planes(parameter, x), self.unit(x), self.eps).movedim(1, 3)
 
     def render(self, parameter: Tensor, x: Tensor) -> Tensor:
-        return field.clip(flow.differentiable_warp(x, parameter.movedim(3, 1), self.unit(x)), 0, 1)
+        return field.clip(
+            flow.differentiable_warp(x, self._planes(parameter, x), self.unit(x)), 0, 1
+        )
+
+    def check(self, parameter: Tensor, x: Tensor) -> Tensor:
+        excess = (parameter - self.project(parameter, x)).abs()
+        return excess.flatten(1).amax(1) <= 1e-5 * self.eps
 
     def penalty(self, parameter: Tensor, x: Tensor) -> Tensor:
-        return self.weight * field.roughness(parameter.movedim(3, 1))
+        return self.weight * field.roughness(self._planes(parameter, x))
 
 
 def _blur(length: int, sigma: float, like: Tensor) -> Tensor:
@@ -121,6 +131,7 @@ class Elastic(Cube):
         return x.new_zeros(len(x), *shape) if noise is None else self.eps * noise.uniform(*shape)
 
     def render(self, parameter: Tensor, x: Tensor) -> Tensor:
+        check_parameter(self, parameter, x, 2, *x.shape[2:])
         (height, width), sigma = x.shape[2:], 3 * min(x.shape[2:]) / 224
         shift = _blur(height, sigma, x) @ parameter @ _blur(width, sigma, x).T
         if self.zoom:

@@ -16,7 +16,7 @@ from fastrobust.ops.transport import (
     transport,
 )
 from fastrobust.threats.base import Noise
-from fastrobust.threats.cube import SLACK, check_planes, peak_scaled, set_amount
+from fastrobust.threats.cube import SLACK, check_parameter, check_planes, peak_scaled, set_amount
 
 _OCTAVES, _HALVINGS = 16, 10  # The price is found to 1%, and the plan is then scaled to the budget.
 _CHAIN = 3  # Mass may pass through this many full pixels, less one.
@@ -45,9 +45,11 @@ class Wasserstein:
     eps: float
 
     recordable: ClassVar[bool] = True
-    random_start: ClassVar[bool] = False
+    pgd_random_start: ClassVar[bool] = False
     step_share: ClassVar[float] = 0.01 / 0.25
-    span: ClassVar[float] = 0.25  # Steps are in mass. Longer ones than twice this gain nothing.
+    step_span: ClassVar[float] = (
+        0.25  # Steps are in mass. Longer ones than twice this gain nothing.
+    )
 
     def __post_init__(self) -> None:
         set_amount(self, "eps")
@@ -69,6 +71,7 @@ class Wasserstein:
 
     def project(self, plan: Tensor, x: Tensor) -> Tensor:
         """The nearest plan within the budget, less what would overfill a pixel."""
+        check_parameter(self, plan, x, x.shape[1], PLACES, *x.shape[2:])
         wish, mass = plan.detach().flatten(0, 1).contiguous(), x.flatten(0, 1)
         budget = self.eps * x.flatten(1).sum(1)
 

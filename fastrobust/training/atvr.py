@@ -9,7 +9,8 @@ from fastrobust.attacks.configured import Adversary
 from fastrobust.engine.taps import Layer
 from fastrobust.objectives.variation import ATVR
 from fastrobust.training.callbacks import Callback, Warmup
-from fastrobust.training.loop import History, check_options, train
+from fastrobust.training.folder import History
+from fastrobust.training.loop import check_options, train
 
 
 def train_atvr(

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fastrobust.checks import check_amount
+from fastrobust.evaluation.request import placeless
 from fastrobust.objectives.base import Objective, Term
 from fastrobust.objectives.variation import Variation
 
@@ -25,6 +27,8 @@ class Run:
         epoch: The one under way, from 1.
         step: The number of updates made so far.
         keep_from: Weights from before this many updates are never kept as the best.
+        out: The run's folder, if it has one.
+        rank: This process's number, from 0. Callbacks run in every process.
     """
 
     model: nn.Module
@@ -33,6 +37,8 @@ class Run:
     epochs: int
     steps_per_epoch: int
     extra_epoch: Callable[[Loss], None]
+    out: Path | None = None
+    rank: int = 0
     epoch: int = 0
     step: int = 0
     keep_from: float = 0
@@ -47,10 +53,23 @@ class Callback:
     """Override any of these. `on_end` also runs after an error."""
 
     def describe(self, run: Run) -> dict[str, str]:
-        """Lines for the settings that are printed at the start."""
+        """Lines for the settings printed at the start. A run resumes only if they match."""
         return {}
 
     def on_start(self, run: Run) -> None: ...
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint must keep of this callback: tensors and plain values."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """After `on_start`, when a run resumes."""
+
+    def on_resume(self, run: Run) -> None:
+        """Redo what earlier hooks did to the run, such as replacing its objective.
+
+        If the run stopped within `run.epoch`, that epoch's `before_epoch` does not come again.
+        """
 
     def before_epoch(self, run: Run) -> None: ...
 
@@ -101,10 +120,28 @@ class Warmup(Callback):
                 f"{run.epochs} with the variation whole. Shorten it, or leave it out."
             )
         self._terms: dict[Term, tuple[float, int]] = {}  # Each one's strength and first step.
+        self._stored: list[tuple[str, float, int]] = []
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "terms": self._stored + [(placeless(repr(t)), *own) for t, own in self._terms.items()]
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._stored = list(state["terms"])
+
+    def _enter(self, term: Term, step: int) -> tuple[float, int]:
+        for stored in self._stored:
+            if stored[0] == placeless(repr(term)):
+                self._stored.remove(stored)
+                return stored[1:]
+        return term.strength, step
 
     def before_step(self, run: Run) -> None:
         for term in variation_terms(run.objective):
-            strength, first = self._terms.setdefault(term, (term.strength, run.step))
+            if term not in self._terms:
+                self._terms[term] = self._enter(term, run.step)
+            strength, first = self._terms[term]
             length = self.length((run.steps - first) / run.steps_per_epoch) * run.steps_per_epoch
             ramp = min(max((run.step - first + 1) / length - 1, 0), 1) if length else 1
             term.strength = strength * ramp
@@ -112,5 +149,7 @@ class Warmup(Callback):
             run.keep_from = max(run.keep_from, first + 2 * length + 1)
 
     def on_end(self, run: Run) -> None:
+        for term in variation_terms(run.objective):  # A resumed run may have had no step left.
+            self._terms.setdefault(term, self._enter(term, run.step))
         for term, (strength, _) in self._terms.items():
             term.strength = strength

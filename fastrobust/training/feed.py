@@ -1,7 +1,7 @@
 """Splits off the validation data, and serves each epoch's shuffled, augmented batches."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from numbers import Real
 from typing import Any
 
@@ -11,9 +11,12 @@ from torch.utils import data as loading
 
 from fastrobust.checks import check_count
 from fastrobust.data.augment import augment, check_augment
-from fastrobust.data.sources import Pair, Source
+from fastrobust.data.sources import Source
 from fastrobust.engine.classifier import Classifier
 from fastrobust.engine.inputs import check_pixels
+from fastrobust.engine.state import resolve_seed
+from fastrobust.objectives.base import Part, Share
+from fastrobust.team import ALONE, Team
 
 Augment = str | Callable[[Tensor], Tensor] | None
 
@@ -37,7 +40,10 @@ class Feed:
         accumulate: int,
         augment: Augment,
         seed: int,
+        team: Team = ALONE,
     ) -> None:
+        self._team = team
+        self._order: tuple[Tensor, int | None] | None = None
         self.accumulate = check_count("accumulate", accumulate)
         check_augment(augment)
         self._augment, self._generator = augment, torch.Generator().manual_seed(seed)
@@ -51,6 +57,8 @@ class Feed:
         self.batch_size = check_count(
             "batch_size", own or _BATCH_SIZE if batch_size is None else batch_size
         )
+        if team.size > 1:
+            self._divide()
         if isinstance(validation, Real):
             self._hold_out(float(validation))
         elif validation is not None:
@@ -59,6 +67,23 @@ class Feed:
         if not len(self):
             raise ValueError(
                 "The DataLoader gives no batches. Is drop_last set on a small data set?"
+            )
+
+    def _divide(self) -> None:
+        """The team shuffles as one, so a loader gives only its data set, workers and batch size."""
+        loader, size = self._loader, self._team.size
+        if loader is not None:
+            own = isinstance(loader.sampler, loading.DistributedSampler)
+            if not loader.batch_size or not (own or isinstance(loader.sampler, _PLAIN_SAMPLERS)):
+                raise ValueError(
+                    "Several processes cannot share a DataLoader with its own sampler. Pass its "
+                    "data set, or use a DistributedSampler."
+                )
+            self._loader, self.batch_size = None, self.batch_size * (size if own else 1)
+        if min(self.batch_size, len(self.source)) < size:
+            raise ValueError(
+                f"A batch is divided among the {size} processes, so it needs that many samples, "
+                f"but has {min(self.batch_size, len(self.source))}."
             )
 
     def _hold_out(self, fraction: float) -> None:
@@ -86,30 +111,62 @@ class Feed:
     def _sizes(self) -> list[int]:
         whole, rest = divmod(len(self.source), self.batch_size)
         sizes = [self.batch_size] * whole + [rest] * (rest > 0)
-        # BatchNorm cannot train on one sample, so a last one joins the batch before it.
-        return [*sizes[:-2], self.batch_size + 1] if rest == 1 and whole else sizes
+        # BatchNorm cannot train on one sample, so a process's last joins the batch before it.
+        few = whole and 0 < rest < 2 * self._team.size
+        return [*sizes[:-2], self.batch_size + rest] if few else sizes
 
     def __len__(self) -> int:
         """The updates in an epoch."""
         return -(-len(self._sizes() if self._loader is None else self._loader) // self.accumulate)
 
-    def __iter__(self) -> Iterator[list[Pair]]:
-        """The batches of each update."""
-        batches = self._batches()
-        while parts := list(itertools.islice(batches, self.accumulate)):
-            yield parts
+    @property
+    def seekable(self) -> bool:
+        """Whether an epoch can be entered in its middle. A user's loader has state of its own."""
+        return self.source.loader is None
 
-    def _batches(self) -> Iterator[Pair]:
+    def _generators(self) -> list[torch.Generator]:
+        owners = self._loader, getattr(self._loader, "sampler", None)
+        found = (getattr(owner, "generator", None) for owner in owners)
+        return [self._generator, *(g for g in found if isinstance(g, torch.Generator))]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"order": self._order, "generators": [g.get_state() for g in self._generators()]}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self._order = saved["order"]
+        for generator, words in zip(self._generators(), saved["generators"], strict=False):
+            generator.set_state(words)
+
+    def updates(self, done: int = 0) -> Iterator[Share]:
+        """A new epoch's updates, or the present one's after the first `done`."""
+        batches = self._batches(done * self.accumulate)
+        while group := list(itertools.islice(batches, self.accumulate)):
+            starts = list(itertools.accumulate((size for _, size in group), initial=0))
+            parts = [
+                p._replace(first=p.first + n) for (p, _), n in zip(group, starts, strict=False)
+            ]
+            yield Share(parts, starts[-1], self._team)
+
+    def _batches(self, done: int) -> Iterator[tuple[Part, int]]:
+        """This process's part of each batch, with the whole batch's size."""
+        sizes: Iterable[int | None] = itertools.repeat(None)
         if self._loader is None:
-            order = torch.randperm(len(self.source), generator=self._generator, device="cpu")
-            batches = self.source.read(self.source.positions[order].split(self._sizes()))
+            if not done:
+                order = torch.randperm(len(self.source), generator=self._generator, device="cpu")
+                seeded = self.seekable and not isinstance(self.source.store, tuple)
+                self._order = order, resolve_seed(None, self._generator) if seeded else None
+            assert self._order
+            groups = self.source.positions[self._order[0]].split(self._sizes())[done:]
+            own = [group[self._team.share(len(group))] for group in groups]
+            batches, sizes = self.source.read(own, self._order[1]), map(len, groups)
         else:
             batches = self.source.stream(self._loader)
-        for x, y in batches:
+        for (x, y), size in zip(batches, sizes, strict=False):
+            rows = self._team.share(size := size or len(x))
             if callable(self._augment):
                 x = self._augment(x)
                 check_pixels(x, ". The augment function must keep them there.")
                 x = x.float().clamp(0, 1).contiguous()
             elif self._augment:
-                x = augment(x, self._augment, self._generator)
-            yield x, y
+                x = augment(x, self._augment, self._generator, (rows, size))
+            yield Part(x, y, rows.start), size if self._team.size > 1 else len(x)

@@ -1,26 +1,30 @@
-"""The training loop."""
+"""`train`: checks a run's settings, and puts its parts together."""
 
 import inspect
-import time
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+import os
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from fastrobust.checks import check_choice, check_count, suggest
-from fastrobust.data.sources import Pair
+from fastrobust.checks import check_amount, check_count, suggest
 from fastrobust.engine import state
-from fastrobust.engine.classifier import as_classifier
+from fastrobust.engine.classifier import Classifier, as_classifier
 from fastrobust.engine.network import repeated
 from fastrobust.engine.survey import forget_surveys
 from fastrobust.evaluation.request import Attacks
-from fastrobust.objectives.base import Objective
+from fastrobust.files import owning
+from fastrobust.models.weights import read
+from fastrobust.team import ALONE, Team, everyone, own_device
 from fastrobust.training.callbacks import Callback, Loss, Run, Warmup
+from fastrobust.training.epochs import Epochs, Saving
 from fastrobust.training.feed import Augment, Feed
-from fastrobust.training.keeper import Keeper
+from fastrobust.training.folder import Folder, History
+from fastrobust.training.keeper import Keeper, Watch
+from fastrobust.training.modes import training_mode
 from fastrobust.training.optimizers import (
     OptimizerChoice,
     SchedulerChoice,
@@ -28,96 +32,8 @@ from fastrobust.training.optimizers import (
     scheduling,
 )
 from fastrobust.training.progress import Choices, Progress, describe
-
-History = list[dict[str, Any]]
-
-_GPU_CHECK_INTERVAL = 25  # Steps between looks at the loss. Each look stalls a GPU.
-
-
-@contextmanager
-def _training_mode(model: nn.Module) -> Iterator[None]:
-    """Train mode, except for what the user has frozen.
-
-    That is any submodule in eval mode inside a model in train mode. In a model that is in eval
-    mode as a whole, it is each BatchNorm whose weights take no gradient.
-    """
-    with ExitStack() as stack:
-        if not model.training:
-            stack.enter_context(state.mode(model, training=True))
-            for norm in model.modules():
-                if isinstance(norm, nn.modules.batchnorm._BatchNorm) and norm.affine:
-                    norm.training &= norm.weight.requires_grad
-        yield
-
-
-def _update(
-    run: Run, objective: Loss, feed: Feed, parts: Sequence[Pair], precision: str
-) -> dict[str, Tensor]:
-    classifier, seed = feed.source.classifier, state.resolve_seed(None)
-    autocast = state.autocast(precision, parts[0][0].device)
-    run.optimizer.zero_grad()
-    if not isinstance(objective, Objective):
-        losses, count = [], sum(len(x) for x, _ in parts)
-        for x, y in parts:
-            with autocast:
-                loss = objective(run.model, classifier.from_pixels(x), y) * (len(x) / count)
-            loss.backward()
-            losses.append(loss.detach())
-        measured = {"loss": torch.stack(losses).sum()}
-    elif len(parts) > 1:
-        with autocast:
-            objective.accumulate(classifier, parts, seed)
-        measured = objective.measured
-    else:
-        with autocast:
-            loss = objective.loss(classifier, *parts[0], seed)
-        loss.backward()
-        measured = objective.measured
-    run.optimizer.step()
-    return measured
-
-
-def _epochs(
-    run: Run,
-    feed: Feed,
-    keeper: Keeper,
-    schedule: tuple[Any, bool],
-    callbacks: Sequence[Callback],
-    precision: str,
-) -> None:
-    scheduler, per_update = schedule
-    for run.epoch in range(1, run.epochs + 1):  # noqa: B020
-        began = time.perf_counter()
-        for callback in callbacks:
-            callback.before_epoch(run)
-        totals: dict[str, Any] = {}
-        samples: Counter[str] = Counter()
-        rate = float(run.optimizer.param_groups[0]["lr"])
-        for parts in feed:
-            for callback in callbacks:
-                callback.before_step(run)
-            (x, y), count = parts[0], sum(len(images) for images, _ in parts)
-            keeper.observe(x, y)
-            for name, value in _update(run, run.objective, feed, parts, precision).items():
-                totals[name] = totals.get(name, 0) + value * count
-                samples[name] += count
-            run.step += 1
-            if per_update:
-                scheduler.step()
-            if not x.is_cuda or run.step % _GPU_CHECK_INTERVAL == 0:
-                keeper.check_finite(bool(totals["loss"].isfinite()))
-        keeper.check_finite(bool(totals["loss"].isfinite()))
-        if not per_update:
-            scheduler.step()
-        for callback in callbacks:
-            callback.after_updates(run)
-        record: dict[str, Any] = {"epoch": run.epoch, "lr": rate}
-        record |= {name: float(total) / samples[name] for name, total in totals.items()}
-        keeper.end_epoch(record)
-        record["seconds"] = time.perf_counter() - began
-        run.history.append(record)
-        for callback in callbacks:
-            callback.after_epoch(run, record)
+from fastrobust.training.settings import run_settings
+from fastrobust.training.updates import Updater
 
 
 def check_options(trainer: Callable, options: Iterable[str]) -> None:
@@ -129,12 +45,38 @@ def check_options(trainer: Callable, options: Iterable[str]) -> None:
         )
 
 
-def _place(model: nn.Module, device: str | torch.device | None) -> torch.device:
+def place(model: nn.Module, device: str | torch.device | None) -> torch.device:
     if device is not None:
-        if torch.device(device).type == "cuda" and not torch.cuda.is_available():
+        try:
+            target = own_device(device)
+        except RuntimeError:
+            raise ValueError(
+                f"device must be like 'cpu' or 'cuda:0', but got {device!r}."
+            ) from None
+        if target.type == "cuda" and not torch.cuda.is_available():
             raise ValueError(f"device is {device!r}, but PyTorch sees no GPU. Use device='cpu'.")
-        model.to(device)
+        model.to(target)
     return as_classifier(model).device or torch.device("cpu")
+
+
+def _checked_callbacks(callbacks: Sequence[Callback]) -> list[Callback]:
+    callbacks = list(callbacks)
+    if strangers := [callback for callback in callbacks if not isinstance(callback, Callback)]:
+        raise TypeError(f"A callback must be a fastrobust.Callback, but got {strangers[0]!r}.")
+    warm = any(isinstance(callback, Warmup) for callback in callbacks)
+    return callbacks if warm else [Warmup(), *callbacks]
+
+
+def _team(classifier: Classifier, device: torch.device) -> Team:
+    parallel = classifier.parallel
+    return everyone(device) if parallel is None else Team.of(device, parallel.process_group)
+
+
+def _result(folder: Folder, model: nn.Module, team: Team, verbose: bool) -> History:
+    model.load_state_dict(team.from_leader(lambda: read(folder.path)[0]))
+    if verbose:
+        print(f"The run in {folder.path} is finished. Its weights are loaded.", flush=True)
+    return folder.index["history"]
 
 
 def train(
@@ -149,12 +91,22 @@ def train(
     weight_decay: float | None = None,
     optimizer: OptimizerChoice = "sgd",
     scheduler: SchedulerChoice = "step",
+    clip_norm: float | None = None,
+    clip_value: float | None = None,
+    freeze: str | Sequence[str] = (),
+    average: float | None = None,
     augment: Augment = None,
     validation: Any = None,
     validation_threats: Attacks | None = None,
+    unseen: Attacks | None = None,
+    unseen_every: int = 1,
     keep: str = "best",
     device: str | torch.device | None = None,
     precision: str = "auto",
+    out: str | os.PathLike | None = None,
+    save_seconds: float = 60,
+    checkpoint_every: int | None = None,
+    distributed: bool = True,
     seed: int | None = None,
     callbacks: Sequence[Callback] = (),
     verbose: bool = True,
@@ -165,63 +117,103 @@ def train(
         data: A pair of tensors or arrays, a Dataset or a DataLoader.
         objective: An objective, or any function ``(model, x, y) -> loss``. A variation term gets
             the default `Warmup` unless `callbacks` has one.
-        batch_size: 128, or the DataLoader's own.
+        batch_size: 128, or the DataLoader's own. Several processes divide it among them.
         accumulate: Batches in each update. The loss is that of all their samples as one batch.
         optimizer: ``"sgd"`` (lr 0.1, momentum 0.9, weight decay 5e-4), ``"adam"`` or ``"adamw"``
             (PyTorch's defaults), an optimiser, or a function from the weights to one.
         scheduler: ``"step"`` cuts the rate tenfold at 50% and at 75% of the run. Also
             ``"cosine"``, ``"constant"``, or a scheduler or a function from the optimiser to one,
             which advances once an epoch (OneCycleLR and CyclicLR: once an update).
+        clip_norm: The most that the gradient's l2 norm may be; `clip_value` bounds each entry.
+        freeze: Names of submodules whose weights and statistics stay as they are.
+        average: The decay of a moving average of the weights, which is what is validated and kept.
         augment: ``"crop_flip"``, ``"crop"``, ``"flip"``, or a function of a batch of pixels.
         validation: A fraction to hold out, or other data. It is attacked after each epoch with
             20 steps of PGD in each of the objective's threats, or else as `evaluate` would
             attack `validation_threats`.
+        unseen: Further threats to follow on the validation data, every `unseen_every` epochs.
+            They have no say in which weights are kept.
         keep: With `validation`, end with the ``"best"`` weights under attack, or the ``"last"``.
         device: Where to move the model. By default it stays where it is.
         precision: ``"fp32"``, ``"bf16"``, or ``"auto"`` for bf16 on a GPU.
+        out: A folder for the result, the metrics and a checkpoint, which is renewed after each
+            epoch and every `save_seconds`. The same call continues from it.
+        checkpoint_every: Also keep the weights of every so many epochs.
+        distributed: Share the run among the processes of ``torchrun``, if there are several.
         seed: Fixes the whole run, and leaves the global generators untouched.
 
     Raises:
         FloatingPointError: If the loss turns NaN. The model gets its last sound weights back.
     """
-    check_count("epochs", epochs)
-    check_choice("keep", keep, ("best", "last"))
+    epochs, callbacks = check_count("epochs", epochs), _checked_callbacks(callbacks)
     if not callable(objective) or isinstance(objective, type):
         raise TypeError(f"Expected an objective such as AT(Linf(8 / 255)), but got {objective!r}.")
-    callbacks = list(callbacks)
-    if strangers := [callback for callback in callbacks if not isinstance(callback, Callback)]:
-        raise TypeError(f"A callback must be a fastrobust.Callback, but got {strangers[0]!r}.")
-    if not any(isinstance(callback, Warmup) for callback in callbacks):
-        callbacks.insert(0, Warmup())
-    classifier, seed = as_classifier(model), state.resolve_seed(seed)
-    device = _place(model, device)
+    if (
+        checkpoint_every is not None
+        and check_count("checkpoint_every", checkpoint_every)
+        and out is None
+    ):
+        raise ValueError("checkpoint_every needs a folder to write to. Pass out= too.")
+    intervals = check_amount("save_seconds", save_seconds), checkpoint_every
+    classifier, path = as_classifier(model), None if out is None else Path(out).expanduser()
+    device = place(model, device)
+    team = _team(classifier, device) if distributed else ALONE
+    classifier = classifier.local() if distributed else classifier
+    module, verbose = classifier.module, verbose and team.leads
     forget_surveys(classifier)
     precision = state.resolve_precision(precision, device)
     with ExitStack() as stack:
+        team.from_leader(lambda: stack.enter_context(owning(path)))
+        folder = team.from_leader(lambda: Folder(path) if path else None)
+        given = folder.seed if folder and seed is None else seed
+        seed = team.from_leader(lambda: state.resolve_seed(given))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(state.seeded(seed, device))
-        feed = Feed(
-            classifier, data, validation, batch_size, accumulate, augment, state.resolve_seed(None)
-        )
+        stack.enter_context(training_mode(module, freeze))
+        order = state.resolve_seed(None)
+        feed = Feed(classifier, data, validation, batch_size, accumulate, augment, order, team)
         built = build_optimizer(optimizer, model, lr=lr, weight_decay=weight_decay)
 
         def extra_epoch(other: Loss) -> None:
-            for parts in feed:
-                _update(run, other, feed, parts, precision)
+            for share in feed.updates():
+                update(run, other, share)
 
-        run = Run(model, objective, built, epochs, len(feed), extra_epoch)
-        schedule = stack.enter_context(scheduling(scheduler, built, run.steps))
-        keeper = Keeper(run, feed, validation_threats, keep, precision, seed)
+        run = Run(model, objective, built, epochs, len(feed), extra_epoch, path, team.rank)
+        stepper, per_update = stack.enter_context(scheduling(scheduler, built, run.steps))
+        watch = Watch(validation_threats, unseen, unseen_every, keep, average)
+        keeper, stored = Keeper(run, feed, watch, precision, seed, team), None
+        update = Updater(classifier, team, precision, clip_norm, clip_value)
+        if folder or team.size > 1:
+            others: dict[str, Any] = {
+                "augment": augment,
+                "keep": keep,
+                "average": average,
+                "seed": seed,
+            }
+            others |= {"precision": precision, "clip_norm": clip_norm, "clip_value": clip_value}
+            named = scheduler if scheduler is None or isinstance(scheduler, str) else stepper
+            settings = run_settings(run, feed, named, callbacks, keeper.attacks, **others)
+            team.check_agreed(settings, "training run")
+            stored = team.from_leader(lambda: folder.open(settings) if folder else None)
+            if folder and folder.finished:
+                return _result(folder, module, team, verbose)
+            team.follow([*module.parameters(), *module.buffers(), *keeper.average.values])
         if verbose:
-            choices = Choices(scheduler, augment, keep, device, precision, seed)
+            choices = Choices(scheduler, augment, keep, device, precision, seed, team.size)
             callbacks.append(Progress(describe(run, feed, callbacks, choices)))
-        stack.enter_context(_training_mode(classifier.module))
         stack.enter_context(repeated(run.steps * accumulate))
         stack.callback(built.zero_grad)
         for callback in callbacks:
             callback.on_start(run)
             stack.callback(callback.on_end, run)
-        _epochs(run, feed, keeper, schedule, callbacks, precision)
-        keeper.finish()
+        saving = Saving(folder, *intervals) if folder and team.leads else None
+        loop = Epochs(run, objective, feed, update, keeper, stepper, per_update, callbacks, saving)
+        if stored:
+            loop.load_state_dict(stored)
+        elif saving:
+            loop.save()
+            saving.folder.check_saved()
+        loop.run_all()
+        team.gather(None)  # So that the result is on disk when any process returns.
     return run.history

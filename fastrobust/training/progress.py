@@ -12,7 +12,7 @@ from fastrobust.training.callbacks import Callback, Run
 from fastrobust.training.feed import Augment, Feed
 from fastrobust.training.optimizers import SchedulerChoice
 
-_SHARE = re.compile(r"^validation_|_accuracy(_\d+)?$")
+_SHARE = re.compile(r"^validation_|^unseen_|_accuracy(_\d+)?$")
 
 
 class Choices(NamedTuple):
@@ -24,6 +24,7 @@ class Choices(NamedTuple):
     device: torch.device
     precision: str
     seed: int
+    processes: int
 
 
 def _name(value: Any) -> str:
@@ -48,6 +49,7 @@ def describe(
     schedule = f"{scheduler if isinstance(scheduler, str) else 'own'} schedule"
     lines["optimizer"] = ", ".join([type(run.optimizer).__name__, *numbers, schedule])
     lines["device"] = f"{chosen.device}, {chosen.precision}, {current_backend()} backend"
+    lines["device"] += f", {chosen.processes} processes" * (chosen.processes > 1)
     if chosen.device.type == "cpu" and torch.cuda.is_available():
         lines["device"] += " (a GPU is idle: pass device='cuda')"
     return lines
@@ -62,7 +64,7 @@ class Progress(Callback):
     """The bar appears on a terminal only, so each epoch's line gives the time left too."""
 
     def __init__(self, settings: dict[str, str]) -> None:
-        self._settings = settings
+        self._settings, self._begun = settings, False
 
     def on_start(self, run: Run) -> None:
         print(
@@ -72,6 +74,9 @@ class Progress(Callback):
         self._bar = tqdm(total=run.steps, unit="step", leave=False, disable=None)
 
     def before_step(self, run: Run) -> None:
+        if run.step and not self._begun:
+            self._bar.write(f"Resuming in epoch {run.epoch}, after {run.step} updates.")
+        self._begun = True
         self._bar.update(run.step - self._bar.n)
 
     def after_epoch(self, run: Run, record: dict[str, Any]) -> None:

@@ -12,7 +12,8 @@ from fastrobust.objectives.domains import REx, Threats
 from fastrobust.objectives.single import MSD, Clean
 from fastrobust.threats.lp import is_fused
 from fastrobust.training.callbacks import Callback, Run
-from fastrobust.training.loop import History, check_options, train
+from fastrobust.training.folder import History
+from fastrobust.training.loop import check_options, train
 from fastrobust.training.optimizers import reset_state
 
 _PAPER_LR = 0.01
@@ -73,7 +74,7 @@ class RExSchedule(Callback):
         phases = (
             f"{name} in epochs {first} to {last}" for name, first, last in spans if first <= last
         )
-        return {"phases": ", ".join(phases)}
+        return {"phases": ", ".join(phases) + ", keeping the momentum" * (not self.reset_optimizer)}
 
     def on_start(self, run: Run) -> None:
         whole, start = run.objective, self._start(run)
@@ -92,13 +93,21 @@ class RExSchedule(Callback):
         )
         run.keep_from = max(run.keep_from, (start - 1) * run.steps_per_epoch + 1)
 
-    def before_epoch(self, run: Run) -> None:
-        start = self._start(run)
+    def state_dict(self) -> dict[str, Any]:
+        return self._before.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._before.load_state_dict(state)
+
+    def on_resume(self, run: Run) -> None:
         if run.epoch <= self.pretrain_epochs:
             run.objective = Clean()
         else:
-            run.objective = self._before if run.epoch < start else self._whole
-        if run.epoch == start and self.reset_optimizer:
+            run.objective = self._before if run.epoch < self._start(run) else self._whole
+
+    def before_epoch(self, run: Run) -> None:
+        self.on_resume(run)
+        if run.epoch == self._start(run) and self.reset_optimizer:
             reset_state(run.optimizer)
 
     def after_epoch(self, run: Run, record: dict[str, Any]) -> None:

@@ -28,6 +28,21 @@ FAULTS = {
     r"of shape \(4, 3, 32, 32\)": {"render": lambda self, s, x: x.flatten(1)},
     "zero or NaN gradient": {"render": lambda self, s, x: x + s.detach()[:, :, None, None]},
     "NaN or infinity": {"render": lambda self, s, x: x + (s / s.abs())[:, :, None, None]},
+    "miss part of the set": {"project": lambda self, s, x: s.clamp(-self.eps / 10, self.eps / 10)},
+    "too lenient": {"check": lambda self, s, x: s.amax(1) <= self.eps},
+    "Part of the parameter": {
+        "render": lambda self, s, x: (
+            x + torch.cat([s[:, :1], s[:, 1:].detach()], 1)[..., None, None]
+        )
+    },
+    "at the clean image": {
+        "pgd_random_start": False,
+        "render": lambda self, s, x: x + s[..., None, None] ** 2,
+    },
+    "scales with the gradient": {"direction": lambda self, grad, s, x: grad},
+    r"direction\(\) mixes": {"direction": lambda self, grad, s, x: grad / grad.norm()},
+    "uphill": {"vertex": lambda self, grad, s, x: -self.eps * grad.sign()},
+    "hashable": {"recordable": True, "__hash__": None},
     "do not raise": {"direction": lambda self, grad, s, x: -grad.sign()},
     r"penalty\(\) must give": {"penalty": lambda self, s, x: s.square().sum()},
     r"penalty\(\) has no gradient": {"penalty": lambda self, s, x: s.detach().square().sum(1)},
@@ -40,7 +55,9 @@ def test_each_fault_is_named(message):
         fr.testing.check_threat(type("Broken", (Tint,), FAULTS[message])(0.1))
 
 
-@pytest.mark.parametrize("threat", [*BALLS, Tint(0.1), *THREATS.values()], ids=repr)
+@pytest.mark.parametrize(
+    "threat", [*BALLS, Tint(0.1), fr.Elastic(0.25, zoom=True), *THREATS.values()], ids=repr
+)
 def test_sound_threats_pass_and_the_generator_is_left_alone(threat):
     model, x, _ = problem()
     before = torch.get_rng_state()

@@ -96,6 +96,8 @@ def test_the_fused_lanes_move_as_a_threats_own_methods_would(threat, rule):
 @pytest.mark.parametrize(("name", "space"), [("stadv", plain.Flow), ("recolor", plain.Lattice)])
 def test_a_preset_reaches_what_the_transcription_does(name, space):
     model, x, y = problem()
+    model[-1].bias.data[3] -= 5  # Logits that span enough to be left as they are.
+    y = model(x).argmax(1)
     preset = replace(fr.presets.ATVR_TARGETS[name], steps=20)
     theirs = plain.attack(model, space(x, preset.threat.eps), y, preset.step_size, 20)
     got, want = (
@@ -104,6 +106,35 @@ def test_a_preset_reaches_what_the_transcription_does(name, space):
     )
     assert want > 0.2
     assert got == pytest.approx(want.item(), rel=0.15)
+
+
+@each("stadv", "recolor")
+def test_tiny_logits_do_not_let_the_penalty_stop_an_attack(threat):
+    model, x, y = problem()
+    tiny = Function(lambda self, z: 1e-3 * self.net(z), net=model)
+    assert (margins(model, fr.pgd(tiny, x, y, threat, steps=10), y) > 0).sum() >= 5
+
+
+def test_lpips_at_a_small_radius_is_as_strong_from_noise_as_from_the_clean_image():
+    (model, x, y), threat = problem(), replace(THREATS["lpips"], eps=0.002)
+    noisy, clean = (
+        (
+            margins(model, fr.pgd(model, x, y, threat, steps=20, random_start=start), y)
+            - margins(model, x, y)
+        ).mean()
+        for start in (True, False)
+    )
+    assert noisy > 0.8 * clean > 0
+
+
+@pytest.mark.parametrize("kind", [fr.PGD, fr.LPA, fr.PPGD])
+def test_lpips_moves_the_rest_of_an_image_whose_black_makes_the_distance_jump(kind):
+    (model, x, _), network = problem(), copy.deepcopy(FEATURES)
+    x[:, :, :8], network[0].bias, network[2].bias = 0, None, None
+    y, threat = model(x).argmax(1), fr.LPIPS(0.2, features=network)
+    z = kind(threat, steps=6)(model, x, y)
+    assert threat.check(z, x).all()
+    assert (margins(model, z, y) > margins(model, x, y) + 0.1).all()
 
 
 def test_each_preset_raises_the_loss():

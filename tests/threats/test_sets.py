@@ -291,3 +291,14 @@ def test_the_alexnet_recipe_trains():
     torch.manual_seed(0)
     before = F.cross_entropy(fr.models.alexnet().eval()(x), y)
     assert F.cross_entropy(train_alexnet((x, y), epochs=4)(x), y) < before - 0.1
+
+
+@pytest.mark.parametrize(
+    "threat", [fr.StAdv(0.1), fr.ReColor(0.1), fr.Elastic(1), fr.Wasserstein(1)], ids=repr
+)
+def test_a_parameter_for_other_images_never_reaches_a_kernel(threat):
+    x = torch.rand(2, 3, 8, 8)
+    fitting = threat.start(x, None)
+    for parameter in (fitting[0], fitting[..., :1], fitting.to("meta")):
+        with pytest.raises(ValueError, match="has a parameter"):
+            threat.render(threat.project(parameter, x), x)

@@ -1,0 +1,162 @@
+"""Weights on disk. They are written as safetensors, and reading them runs no code."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from fastrobust.engine.classifier import Classifier, as_classifier
+from fastrobust.files import writing
+
+VERSION = 1
+Weights = dict[str, Tensor]
+
+_NESTS = "state_dict", "model_state_dict", "current_model", "model", "net"
+_WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod)\.")
+# From the papers' names to ours: REx's ResNet, then AT-VR's wide ResNet.
+_RENAMES = [
+    (r"\.(shortcut|convShortcut)\.(\d+\.)?", r".downsample.\2"),
+    (r"^linear\.", "classifier."),
+    (r"^block(\d)\.layer\.", r"layer\1."),
+]
+_PREACT_SHORTCUT = r"\.downsample\.0\.", ".downsample."
+
+
+def save(model: nn.Module, path: str | os.PathLike) -> None:
+    """Write the bare network's state dict, with a `Classifier`'s mean and std as metadata."""
+    classifier = as_classifier(model)
+    stored = classifier.module.state_dict()
+    if odd := [name for name, value in stored.items() if not isinstance(value, Tensor)]:
+        raise TypeError(f"safetensors holds only tensors, but the state dict has {odd[0]!r}.")
+    weights = {name: t.to("cpu", copy=True).contiguous() for name, t in stored.items()}
+    metadata = {"format": "pt", "fastrobust": str(VERSION)}
+    for name, values in (("mean", classifier.mean), ("std", classifier.std)):
+        metadata |= {} if values is None else {name: json.dumps(values.tolist())}
+    with writing(path) as file:
+        file.write(safetensors.torch.save(weights, metadata))
+
+
+def read_torch_file(path: Path) -> Any:
+    """What `torch.save` wrote, if that is only tensors and plain values."""
+    try:
+        with path.open("rb") as file:
+            return torch.load(file, map_location="cpu", weights_only=True)
+    except Exception as error:  # The unpickler raises many unrelated types on a damaged file.
+        if found := re.search(r"Unsupported global: GLOBAL (\S+)", str(error)):
+            raise ValueError(
+                f"{path} holds a pickled {found[1]}, and loading that could run code. If you trust "
+                "the file, load it yourself and save only its state_dict()."
+            ) from None
+        raise ValueError(f"{path} is cut short, or is no checkpoint. Copy it again.") from error
+
+
+def read(path: str | os.PathLike) -> tuple[Weights, dict[str, Any]]:
+    """A file's tensors by name, and the normalisation that it stores."""
+    path = Path(path)
+    path = path / "model.safetensors" if path.is_dir() else path
+    with path.open("rb") as file:
+        head = file.read(256)
+    if head[8:9] == b"{" and head[7] == 0:
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                names, metadata = file.keys(), file.metadata() or {}
+                weights = {name: file.get_tensor(name) for name in names}
+        except safetensors.SafetensorError as error:
+            raise ValueError(f"{path} is cut short or damaged ({error}). Copy it again.") from None
+        if int(metadata.get("fastrobust", VERSION)) > VERSION:
+            raise ValueError(f"{path} is from a later fastrobust. Upgrade fastrobust.")
+        ours = {"fastrobust", "mean", "std"} <= set(metadata)
+        return weights, {name: json.loads(metadata[name]) for name in ("mean", "std") if ours}
+    if head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"<"):
+        raise ValueError(f"{path} is an HTML page, and no checkpoint. Download the file itself.")
+    if head.startswith(b"version https://git-lfs"):
+        raise ValueError(f"{path} is a Git LFS pointer, and no checkpoint. Run git lfs pull.")
+    stored = read_torch_file(path)
+    while isinstance(stored, Mapping) and (
+        nest := next((key for key in _NESTS if isinstance(stored.get(key), Mapping)), None)
+    ):
+        stored = stored[nest]
+    if not isinstance(stored, Mapping) or not all(isinstance(t, Tensor) for t in stored.values()):
+        seen = f"the keys {list(stored)[:8]}" if isinstance(stored, Mapping) else type(stored)
+        raise ValueError(
+            f"{path} has {seen}, and no state dict by itself or under one of {_NESTS}."
+        )
+    return dict(stored), {}
+
+
+def _in_papers(name: str) -> str:
+    for pattern, ours in _RENAMES:
+        name = re.sub(pattern, ours, name)
+    return name
+
+
+def _spellings(weights: Weights) -> list[Weights]:
+    """The weights under each set of names that they may be meant by, the file's own first."""
+    steps: list[Callable[[str], str]] = [
+        lambda name: _WRAPPERS.sub("", name),
+        lambda name: name.removeprefix("model."),
+        _in_papers,
+        lambda name: re.sub(*_PREACT_SHORTCUT, name),
+    ]
+    spellings = [weights]
+    for step in steps:
+        spellings.append({step(name): t for name, t in spellings[-1].items()})
+    return spellings
+
+
+def _fitted(module: nn.Module, weights: Weights, path: Any) -> Weights:
+    own = module.state_dict()
+    optional = {name for name in own if name.endswith("num_batches_tracked")}
+    best = max(_spellings(weights), key=lambda named: len(named.keys() & own.keys()))
+    faults = {
+        "it lacks": sorted(own.keys() - best.keys() - optional),
+        "the model has no": sorted(best.keys() - own.keys()),
+        "it has other shapes for": [
+            f"{name} {tuple(t.shape)}, not {tuple(own[name].shape)}"
+            for name, t in best.items()
+            if name in own and t.shape != own[name].shape
+        ],
+    }
+    found = [
+        f"{fault} {', '.join(names[:3])}" + f" and {len(names) - 3} more" * (len(names) > 3)
+        for fault, names in faults.items()
+        if names
+    ]
+    if found:
+        raise ValueError(
+            f"{path} does not fit {type(module).__name__}: {'; '.join(found)}. Check the "
+            "architecture and the number of classes."
+        )
+    return {name: best.get(name, own[name]) for name in own}
+
+
+def _same(first: Any, second: Any) -> bool:
+    return torch.allclose(torch.tensor(first), torch.as_tensor(second).flatten().cpu().float())
+
+
+def load_weights(model: nn.Module, path: str | os.PathLike) -> nn.Module:
+    """Fill a model from a file. Return it, in a `Classifier` if the file stores a normalisation."""
+    weights, statistics = read(path)
+    declared = isinstance(model, Classifier) and model.mean is not None
+    if {"mean", "std"} <= weights.keys() and any(name.startswith("model.") for name in weights):
+        statistics = {
+            name: weights.pop(name).tolist() for name in ("mean", "std")
+        }  # A Classifier's.
+    if declared and not all(_same(v, getattr(model, k)) for k, v in statistics.items()):
+        raise ValueError(
+            f"{path} was trained with {statistics}, but another normalisation is declared. Leave "
+            "it out, and the file's is used."
+        )
+    inner = model.module if isinstance(model, Classifier) else model
+    inner.load_state_dict(_fitted(inner, weights, path))
+    if declared or not statistics:
+        return model
+    logits = model.logits if isinstance(model, Classifier) else None
+    return Classifier(inner, **statistics, data="pixels", logits=logits)

@@ -1,0 +1,111 @@
+"""A training run on disk. Each file appears whole or not at all."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from fastrobust.files import writing, written
+from fastrobust.models.weights import read_torch_file, save
+
+FORMAT, VERSION = "fastrobust run", 1
+INDEX, CHECKPOINT, METRICS, RESULT = (
+    "run.json",
+    "checkpoint.pt",
+    "metrics.jsonl",
+    "model.safetensors",
+)
+
+History = list[dict[str, Any]]
+
+
+def _plain(value: Any) -> Any:
+    """What a callback adds to a record may be a tensor or a NumPy number."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def as_json(value: Any, indent: int | None = None) -> str:
+    return json.dumps(value, default=_plain, indent=indent)
+
+
+class Folder:
+    """`index` is what run.json holds, if a run has begun here."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.index = path, self._index(path)
+        resumable = (path / CHECKPOINT).exists()
+        if self.index and not resumable and not self.finished and not (path / METRICS).exists():
+            self.index = {}  # It was stopped before it had saved anything.
+        if not self.finished and not (self.index and resumable):
+            results = [path / name for name in (CHECKPOINT, METRICS, RESULT)]
+            for taken in filter(Path.exists, [*results, *path.glob("epoch-*.safetensors")]):
+                raise ValueError(
+                    f"{taken} exists, and {path} has no {INDEX} and {CHECKPOINT} to continue from. "
+                    "It is unchanged. Choose another folder for out=."
+                )
+
+    @staticmethod
+    def _index(path: Path) -> dict[str, Any]:
+        if not (path / INDEX).exists():
+            return {}
+        try:
+            index = json.loads((path / INDEX).read_bytes())
+        except ValueError as error:
+            raise ValueError(f"{path / INDEX} is damaged, or is not JSON: {error}.") from None
+        if not isinstance(index, dict) or index.get("format") != FORMAT:
+            raise ValueError(f"{path / INDEX} is not from fastrobust. Choose another folder.")
+        if index.get("version") != VERSION:
+            raise ValueError(f"{path} is from a later fastrobust. Upgrade fastrobust.")
+        return index
+
+    @property
+    def finished(self) -> bool:
+        return "history" in self.index
+
+    @property
+    def seed(self) -> int | None:
+        return self.index.get("settings", {}).get("seed")
+
+    def open(self, settings: dict[str, Any]) -> dict[str, Any] | None:
+        """Begin a run, or check that it is the one here. Return the state to continue from."""
+        if not self.index:
+            self.index = {"format": FORMAT, "version": VERSION, "settings": settings}
+            written(as_json(self.index, 2), self.path / INDEX)
+            return None
+        stored, now = self.index["settings"], json.loads(as_json(settings))
+        if odd := [key for key in stored if stored[key] != now.get(key)]:
+            listed = "".join(f"\n  {key}: {stored[key]}, and now {now.get(key)}" for key in odd)
+            raise ValueError(
+                f"{self.path} holds another run, so this one cannot continue it. It is unchanged. "
+                f"Choose another folder for out=, or go back to its settings:{listed}"
+            )
+        return None if self.finished else read_torch_file(self.path / CHECKPOINT)
+
+    def save(self, state: dict[str, Any]) -> None:
+        with writing(self.path / CHECKPOINT) as file:
+            torch.save({"version": VERSION} | state, file)
+
+    def check_saved(self) -> None:
+        """After the first save, and not on the day that it is needed."""
+        try:
+            read_torch_file(self.path / CHECKPOINT)
+        except ValueError as error:
+            (self.path / CHECKPOINT).unlink()
+            raise TypeError(
+                "The state_dict() of the optimizer, the scheduler and each callback must hold only "
+                f"tensors and plain values, or the run could not resume: {error}"
+            ) from None
+
+    def save_metrics(self, history: History) -> None:
+        written("".join(f"{as_json(record)}\n" for record in history), self.path / METRICS)
+
+    def save_epoch(self, model: nn.Module, epoch: int) -> None:
+        save(model, self.path / f"epoch-{epoch:04}.safetensors")
+
+    def finish(self, model: nn.Module, history: History) -> None:
+        save(model, self.path / RESULT)
+        self.save_metrics(history)
+        written(as_json(self.index | {"history": history}, 2), self.path / INDEX)
+        (self.path / CHECKPOINT).unlink()
