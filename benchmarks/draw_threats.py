@@ -2,7 +2,6 @@
 
 import sys
 
-import torch
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 from torchvision.transforms.functional import to_pil_image, to_tensor
 
@@ -44,8 +43,10 @@ def draw(panels, x):
 
 if __name__ == "__main__":
     x = to_tensor(ImageOps.fit(Image.open(sys.argv[1]).convert("RGB"), (32, 32)))[None]
-    model, alexnet = load_check_data()[1].load("resnet32-linf"), fr.models.alexnet()
-    alexnet.load_state_dict(torch.load(sys.argv[2]))
+    model, alexnet = (
+        load_check_data()[1].load("resnet32-linf"),
+        fr.models.load("alexnet", sys.argv[2]),
+    )
     y = model(x).argmax(1)
     images = {"Clean": x} | {name: a(model, x, y, seed=0) for name, a in attacks(alexnet).items()}
     panels = {f"{name}\nseen as: {CLASSES[model(z).argmax()]}": z for name, z in images.items()}

@@ -18,14 +18,20 @@ COLUMNS = {
 
 def table(case):
     rows = case["extra_info"]
-    best = min(row["seconds"] for name, row in rows.items() if name.startswith("fastrobust"))
+    timed = all("seconds" in row for row in rows.values())
+    best = timed and min(r["seconds"] for name, r in rows.items() if name.startswith("fastrobust"))
     keys = [key for key in COLUMNS if any(key in row for row in rows.values())]
-    lines = [["", "Time, ms", "Ratio", *(COLUMNS[key][0] for key in keys)]]
+    lines = [["", *["Time, ms", "Ratio"] * timed, *(COLUMNS[key][0] for key in keys)]]
     lines.append(["---"] + ["---:"] * (len(lines[0]) - 1))
-    for name, row in sorted(rows.items(), key=lambda item: item[1]["seconds"]):
-        time = f"{row['seconds'] * 1e3:,.{0 if best > 0.1 else 2}f}"
+    for name, row in sorted(rows.items(), key=lambda item: item[1].get("seconds", 0)):
+        seconds = row.get("seconds", 0)
+        times = (
+            [f"{seconds * 1e3:,.{0 if best > 0.1 else 2}f}", f"{seconds / best:.2f}"]
+            if timed
+            else []
+        )
         cells = (format(row[key], COLUMNS[key][1]) if key in row else "" for key in keys)
-        lines.append([name, time, f"{row['seconds'] / best:.2f}", *cells])
+        lines.append([name, *times, *cells])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 

@@ -43,12 +43,10 @@ def load(check_data, cifar):
 
 
 def alexnet(device):
-    weights = Path(os.environ.get("FASTROBUST_ALEXNET", "alexnet.pt"))
+    weights = Path(os.environ.get("FASTROBUST_ALEXNET", "runs/alexnet-cifar10"))
     if not weights.exists():
-        pytest.skip("needs the weights from examples/train_alexnet.py: set FASTROBUST_ALEXNET")
-    network = fr.models.alexnet()
-    network.load_state_dict(torch.load(weights))
-    return network.to(device)
+        pytest.skip("needs `fastrobust train alexnet-cifar10`, or weights in FASTROBUST_ALEXNET")
+    return fr.models.load("alexnet", weights).to(device)
 
 
 @torch.no_grad()

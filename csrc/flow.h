@@ -8,20 +8,22 @@ struct Source {
   double unit_x, unit_y;  // The pixels in one unit of flow.
 
   FR_INLINE int sites() const { return int(height * width); }
-  FR_INLINE const float* plane(Index row, int c) const { return x + (row % images * channels + c) * sites(); }
+  FR_INLINE const float* plane(Index row, int c) const { return x + ((row < images ? row : row % images) * channels + c) * sites(); }
 };
 
 // The two neighbouring positions that a pixel reads along one axis.
 struct Span {
   Vec share;
   IVec low, high;
-  decltype(Vec{} < 0.f) has_low, has_high;
+  decltype(Vec{} < 0.f) has_low, has_high, back, distant;
 
   FR_INLINE Span(Vec own, Vec shift, int length) {
     // Splitting the shift, and not the position, makes a zero flow exactly the identity.
     const float far = length + 1.f;
     const Vec whole = floor(abs(shift) < far ? shift : splat(far)), first = own + whole;
     share = abs(shift) < far ? shift - whole : shift * 0.f;
+    back = whole < 0.f;
+    distant = (whole < -1.f) | (whole > 0.f);
     has_low = (first >= 0.f) & (first < float(length));
     has_high = (first >= -1.f) & (first < length - 1.f);
     low = has_low ? to_int(first) : IVec{};
@@ -31,7 +33,9 @@ struct Span {
 
 struct Cell {
   Span across, down;
-  int width;
+  int width, at;
+  const float *begin, *end;
+  bool near;  // Whether every tap is next to its pixel. A CPU then loads runs, which beats gathering.
 
   struct Corners {
     Vec top_left, top_right, bottom_left, bottom_right;
@@ -40,14 +44,34 @@ struct Cell {
   FR_INLINE Cell(const Source& s, Pixels own, Vec flow_x, Vec flow_y)
       : across(own.column, flow_x * float(s.unit_x), int(s.width)),
         down(own.row, flow_y * float(s.unit_y), int(s.height)),
-        width(int(s.width)) {}
+        width(int(s.width)),
+        at(own.at),
+        begin(s.x + width + 1),
+        end(s.x + s.images * s.channels * s.sites() - width - kLanes),
+        near(kLanes > 1 && !any(across.distant | down.distant)) {}
+
+  FR_INLINE Corners taps(const float* plane) const {
+    if (const float* const own = plane + at; near && own >= begin && own < end) {
+      Vec left[3], right[3];
+      FR_UNROLL for (int i = 0; i < 3; ++i) {
+        const float* const line = own + (i - 1) * width;
+        const Vec before = load(line - 1), middle = load(line), after = load(line + 1);
+        left[i] = across.back ? before : middle;
+        right[i] = across.back ? middle : after;
+      }
+      return {down.back ? left[0] : left[1], down.back ? right[0] : right[1], down.back ? left[1] : left[2],
+              down.back ? right[1] : right[2]};
+    }
+    const IVec top = down.low * width, bottom = down.high * width;
+    return {gather(plane, top + across.low), gather(plane, top + across.high), gather(plane, bottom + across.low),
+            gather(plane, bottom + across.high)};
+  }
 
   FR_INLINE Corners corners(const float* plane) const {
-    const IVec top = down.low * width, bottom = down.high * width;
-    return {(down.has_low & across.has_low) ? gather(plane, top + across.low) : Vec{},
-            (down.has_low & across.has_high) ? gather(plane, top + across.high) : Vec{},
-            (down.has_high & across.has_low) ? gather(plane, bottom + across.low) : Vec{},
-            (down.has_high & across.has_high) ? gather(plane, bottom + across.high) : Vec{}};
+    const Corners c = taps(plane);
+    return {(down.has_low & across.has_low) ? c.top_left : Vec{}, (down.has_low & across.has_high) ? c.top_right : Vec{},
+            (down.has_high & across.has_low) ? c.bottom_left : Vec{},
+            (down.has_high & across.has_high) ? c.bottom_right : Vec{}};
   }
 
   FR_INLINE Vec value(const float* plane) const {

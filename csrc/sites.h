@@ -16,12 +16,13 @@ FR_INLINE Vec nearby(const float* plane, int at, int sites) {
 
 struct Pixels {
   Vec row, column;
+  int at;
 };
 
 FR_INLINE Pixels pixels_at(int at, int width) {
   const Vec column = to_float(at % width + lane_numbers());
   const Vec wraps = floor((column + 0.5f) * (1.f / width));
-  return {wraps + float(at / width), column - wraps * float(width)};
+  return {wraps + float(at / width), column - wraps * float(width), at};
 }
 
 #include "field.h"

@@ -33,12 +33,14 @@ class Samples(NamedTuple):
     Attributes:
         clean: The clean images' logits, if a goal needs them.
         keys: The noise's keys (N, lanes, 2), for the jobs in order.
+        scale: Each sample's factor on the radii and steps of plain lp ascent.
     """
 
     x: Tensor
     y: Tensor
     target: Tensor
     clean: Tensor
+    scale: Tensor
     keys: Tensor
 
 
@@ -113,7 +115,11 @@ class _Run:
 def _begin(jobs: Sequence[Job], samples: Samples, numbers: Sequence[Tensor]) -> list[_Run]:
     x, y, keys = samples.x, samples.y, samples.keys.transpose(0, 1).flatten(0, 1)
     table, own = numbers[0], iter(numbers[1:])
-    shared = LpLanes(x, keys[: table.shape[1] * len(x)], table) if table.shape[1] else None
+    shared = (
+        LpLanes(x, keys[: table.shape[1] * len(x)], table, samples.scale)
+        if table.shape[1]
+        else None
+    )
     runs, first = [], 0
     for job in jobs:
         rows = slice(first, first := first + job.lanes * len(x))

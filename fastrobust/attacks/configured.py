@@ -97,12 +97,18 @@ def _warn_if_stuck(attack: Configured, found: Found) -> None:
             f"{type(attack).__name__} could not attack them. That is not robustness: look for "
             "rounding, detach() or saturation in the model. evaluate() attacks such images "
             "without gradients.",
-            stacklevel=4,
+            stacklevel=3,
         )
 
 
 def run_attacks(
-    attacks: Sequence[Configured], model: nn.Module, x: Any, y: Any, target: Any, seed: int | None
+    attacks: Sequence[Configured],
+    model: nn.Module,
+    x: Any,
+    y: Any,
+    target: Any,
+    seed: int | None,
+    scale: Tensor | None = None,
 ) -> list[Tensor]:
     """Check a user's batch and attack it. Each attack gives what it would alone with this seed."""
     jobs = [attack.job() if target is None else attack._aimed() for attack in attacks]
@@ -113,7 +119,8 @@ def run_attacks(
         target = target.expand(len(batch.pixels)) if target.ndim == 0 else target
         target = hard(batch.labels(target, "targets"))
     seeds = [resolve_seed(seed)] * len(jobs)
-    results = search(batch.classifier, batch.pixels, jobs, seeds, labels, target)
+    scale = None if scale is None else scale.to(batch.pixels)
+    results = search(batch.classifier, batch.pixels, jobs, seeds, labels, target, scale=scale)
     for attack, found in zip(attacks, results, strict=True):
         _warn_if_stuck(attack, found)
     return [batch.restore(found.image[:, 0]) for found in results]

@@ -86,12 +86,14 @@ def search(
     target: Tensor | None = None,
     positions: Tensor | None = None,
     train_mode: bool = False,
+    scale: Tensor | None = None,
 ) -> list[Found]:
     """Run searches on checked pixels. Each starts from the noise that it would alone.
 
     Args:
         seed: One for each search, or the first of consecutive ones.
         positions: Each sample's place in its data set, which keys its noise. On the CPU.
+        scale: As in `Samples`.
     """
     seeds = range(seed, seed + len(searches)) if isinstance(seed, int) else seed
     y = x.new_zeros(len(x), dtype=torch.long) if y is None else y
@@ -112,7 +114,13 @@ def search(
         clean = y
         if any(job.goal.needs_clean for due in rounds for job in due.values()):
             (clean,) = network.run(_logits, "logits", 1, [x], [])
-        batch = x, y, y if target is None else target, clean
+        batch = (
+            x,
+            y,
+            y if target is None else target,
+            clean,
+            x.new_ones(len(x)) if scale is None else scale,
+        )
         for restart, due in enumerate(filter(None, [*rounds, _clean_jobs(jobs)])):
             for n, found in _attempt(network, due, batch, seeds, positions, restart).items():
                 best[n] = best[n].better(found) if n in best else found

@@ -127,10 +127,12 @@ def start_noise(keys: Tensor, on_sphere: Tensor | bool) -> Noise:
 class LpLanes(Lanes):
     """The lanes of all lp jobs. Those that finish early are at the end, and are dropped."""
 
-    def __init__(self, x: Tensor, keys: Tensor, table: Tensor) -> None:
+    def __init__(self, x: Tensor, keys: Tensor, table: Tensor, scale: Tensor | None = None) -> None:
+        factor = 1 if scale is None else scale.repeat(table.shape[1])
         table = table[:, :, None].expand(-1, -1, len(x)).flatten(1).contiguous()
         norm, start_radius, on_sphere = table[:3]
-        self._radii, self._sizes, counts = table[3:].tensor_split(3)
+        radii, sizes, counts = table[3:].tensor_split(3)
+        start_radius, self._radii, self._sizes = (t * factor for t in (start_radius, radii, sizes))
         self._x, self._norm, self._counts = x, norm.int(), counts.int()
         self.parameter = lp_start(x, self._norm, start_radius, start_noise(keys, on_sphere))
 

@@ -17,6 +17,7 @@ from fastrobust.attacks.configured import (
 from fastrobust.attacks.goals import Goal, Misclassify, Separate
 from fastrobust.attacks.job import Job
 from fastrobust.checks import check_amount, check_choice, check_count
+from fastrobust.engine.inputs import as_tensor
 from fastrobust.threats import L1, LPIPS
 from fastrobust.threats.base import Threat, check_threat_type
 from fastrobust.threats.lp import is_fused
@@ -140,6 +141,18 @@ class PGD(Ascent):
         return self.job()
 
 
+def _scale(attack: Configured, radii: Tensor, x: Tensor) -> Tensor:
+    if type(attack) is not PGD or not is_fused(attack.threat):
+        raise TypeError(f"radii is for PGD in Linf, L2 or L1, but got {attack!r}.")
+    eps = attack.threat.eps
+    if radii.shape != x.shape[:1] or not ((radii >= 0) & (radii <= eps * (1 + 1e-6))).all():
+        raise ValueError(
+            f"radii must be one number for each image, shape {tuple(x.shape[:1])}, from 0 to the "
+            f"threat's {eps:g}, but got {radii}."
+        )
+    return (radii.double() / eps).nan_to_num(0).clamp(max=1)
+
+
 def pgd(
     model: nn.Module,
     x: Any,
@@ -155,6 +168,7 @@ def pgd(
     target: Any = None,
     keep: str | None = None,
     rule: str | None = None,
+    radii: Any = None,
     seed: int | None = None,
 ) -> Tensor:
     """Attack a batch, and return detached images shaped like `x`.
@@ -164,6 +178,7 @@ def pgd(
 
     Args:
         target: A class, or one per image, to reach. The attack then succeeds only on that class.
+        radii: One for each image, none above the lp threat's own. Steps shrink in proportion.
         seed: Fixes the starting noise. Without it, one number is drawn from the global generator.
     """
     attack = configure(
@@ -179,7 +194,8 @@ def pgd(
         keep=keep,
         rule=rule,
     )
-    return attack(model, x, y, target=target, seed=seed)
+    scale = None if radii is None else _scale(attack, as_tensor(radii), as_tensor(x))
+    return run_attacks([attack], model, x, y, target, seed, scale)[0]
 
 
 def multi_pgd(

@@ -26,6 +26,13 @@ def _files(folder: Path) -> list[Path]:
     return [path for paths in found for path in paths if path.suffix.lower() in readable]
 
 
+def splits_in(root: Path) -> list[Path]:
+    """A class may be called "train", but its folder then holds images and no folders."""
+    inside = {path.name.lower(): path for path in _visible(root) if path.is_dir()}
+    parts = [inside[name] for names in SPLITS.values() for name in names if name in inside]
+    return [part for part in parts if any(path.is_dir() for path in _visible(part))]
+
+
 def usual_transform(size: int | None, augment: bool) -> Transform:
     """A random crop and flip, or else the centre of the image at 255 / 224 of `size`."""
     from torchvision import transforms as T  # Importing it takes a second.
@@ -47,10 +54,7 @@ class ImageFolder(Dataset):
     """
 
     def __init__(self, root: Path, split: str, transform: Transform, grey: bool = False) -> None:
-        inside = {path.name.lower(): path for path in _visible(root) if path.is_dir()}
-        parts = [inside[name] for names in SPLITS.values() for name in names if name in inside]
-        # A class may be called "train", but its folder then holds images and no folders.
-        parts = [part for part in parts if any(path.is_dir() for path in _visible(part))]
+        parts = splits_in(root)
         chosen = [part for part in parts if part.name.lower() in SPLITS[split]] if parts else [root]
         if not chosen:
             raise ValueError(

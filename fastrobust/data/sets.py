@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fastrobust.checks import check_choice, suggest
-from fastrobust.data.folders import SPLITS, ImageFolder, Transform, usual_transform
+from fastrobust.data.folders import SPLITS, ImageFolder, Transform, splits_in, usual_transform
 
 Pair = tuple[Tensor, Tensor]
 
@@ -77,6 +77,17 @@ def _npz(path: Path, split: str) -> Pair:
     return _channels_first(x), torch.from_numpy(
         y.astype(np.float32 if y.dtype.kind == "f" else np.int64)
     )
+
+
+def has_splits(source: str) -> bool:
+    """Whether `load` gives other data for testing than for training."""
+    path = Path(source).expanduser()
+    if source in NAMED or path.is_dir():
+        return source in NAMED or bool(splits_in(path))
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as file:
+        return "x_test.npy" in file.namelist()
 
 
 def load(

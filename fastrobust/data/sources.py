@@ -190,6 +190,9 @@ class Source:
                 options["num_workers"] = 0
         return loading.DataLoader(store, batch_sampler=[b.tolist() for b in batches], **options)
 
+    def first_image(self) -> Tensor:
+        return next(self.read([self.positions[:1]]))[0]
+
     def summary(self) -> str:
         """Tells data apart: tensors by all their values, and a data set by 256 of its samples."""
         if isinstance(self.store, tuple):

@@ -1,5 +1,6 @@
 """Several reports in one table, and two models compared sample by sample."""
 
+import json
 import math
 import os
 import statistics
@@ -85,6 +86,13 @@ class Summary:
 
     def __repr__(self) -> str:
         return "\n".join([format_table(*self._table()), *self.notes])
+
+    def to_json(self, path: Where = None) -> str:
+        cells = {
+            model: {k: c._asdict() | ({} if c.runs > 1 else {"std": None}) for k, c in row.items()}
+            for model, row in self.cells.items()
+        }
+        return written(json.dumps({"cells": cells, "notes": self.notes}), path)
 
     def to_latex(self, path: Where = None) -> str:
         return written(format_latex(*self._table(), self.notes), path)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fastrobust.attacks.configured import Adversary
 from fastrobust.checks import check_choice, check_count
 from fastrobust.data.sources import Source
 from fastrobust.engine import state
@@ -21,6 +22,7 @@ from fastrobust.evaluation.report import Report
 from fastrobust.evaluation.request import (
     Attacks,
     Groups,
+    check_fit,
     check_groups,
     fingerprint,
     name_attacks,
@@ -31,6 +33,33 @@ from fastrobust.evaluation.storage import INDEX
 from fastrobust.evaluation.suites import SUITES
 from fastrobust.files import digest, owning
 from fastrobust.team import ALONE, Team, everyone, those_who_ask
+
+
+def check_request(
+    model: nn.Module,
+    data: Any,
+    threats: Attacks,
+    suite: str = "fast",
+    groups: Groups | None = None,
+    union_only: bool = False,
+    limit: int | None = None,
+    batch_size: int = 1,
+    precision: str = "auto",
+    **_: Any,
+) -> tuple[dict[str, Adversary], dict[str, list[str]], Source]:
+    """All that `evaluate` can refuse before it works. Return the attacks, groups and data."""
+    attacks, classifier = name_attacks(threats), as_classifier(model)
+    members = check_groups(groups, attacks, union_only)
+    check_choice("suite", suite, SUITES)
+    check_count("batch_size", batch_size)
+    state.resolve_precision(precision, torch.device("cpu"))
+    source = Source.of(classifier, data)
+    if limit is not None:
+        source = source.subset(slice(check_count("limit", limit)))
+    with state.seeded(0, torch.device("cpu")):
+        source.check_repeatable()
+        check_fit(attacks, source)
+    return attacks, members, source
 
 
 def _stored(folder: Path | None) -> Report | None:
@@ -84,18 +113,12 @@ def evaluate(
             make this same call.
         verbose: Show a progress bar on a terminal.
     """
-    attacks, classifier = name_attacks(threats), as_classifier(model)
-    members = check_groups(groups, attacks, union_only)
-    check_choice("suite", suite, SUITES)
-    check_count("batch_size", batch_size)
+    attacks, members, source = check_request(
+        model, data, threats, suite, groups, union_only, limit, batch_size, precision
+    )
+    classifier, folder = source.classifier, None if out is None else Path(out).expanduser()
     precision = state.resolve_precision(precision, classifier.device or torch.device("cpu"))
-    folder = None if out is None else Path(out).expanduser()
     seed = None if seed is None else state.resolve_seed(seed)
-    source = Source.of(classifier, data)
-    if limit is not None:
-        source = source.subset(slice(check_count("limit", limit)))
-    with state.seeded(seed or 0, torch.device("cpu")):
-        source.check_repeatable()
     options = Options(suite, bool(union_only), bool(examples), folder, verbose)
 
     def call() -> dict[str, Any]:

@@ -104,9 +104,6 @@ class Judge:
             done = team.gather([work(*batch) for batch in itertools.islice(own, 1)])
             yield from itertools.chain(*done)
 
-    def first_image(self) -> Tensor:
-        return next(iter(self.source.read([self.source.positions[:1]])))[0]
-
     def verdict(self, images: Tensor, y: Tensor, stream: int = 0) -> tuple[Tensor, Tensor]:
         """Whether each image is misclassified, and its logits. A random model votes."""
         if not survey(self.classifier, images).random:

@@ -25,7 +25,7 @@ _BINDING = {
 }
 
 
-def _version(package: str) -> str:
+def version(package: str) -> str:
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
@@ -65,7 +65,7 @@ def describe(judge: Judge, clean: Clean, examples: bool) -> dict[str, Any]:
         "batch_size": judge.batch_size,
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "backend": current_backend(),
-        **{package: _version(package) for package in ("fastrobust", "torch", "pyautoattack")},
+        **{package: version(package) for package in ("fastrobust", "torch", "pyautoattack")},
         "response": _response(judge, clean),
     }
 

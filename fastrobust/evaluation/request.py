@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fastrobust.attacks.configured import Adversary, Configured, allows, threats_of
 from fastrobust.attacks.foreign import Attack
 from fastrobust.checks import check_choice
+from fastrobust.data.sources import Source
 from fastrobust.engine.inputs import as_tensor
 from fastrobust.files import digest
 from fastrobust.threats.base import check_threat_type
@@ -99,12 +100,13 @@ def name_attacks(threats: Attacks) -> dict[str, Adversary]:
     return named
 
 
-def check_fit(attacks: Mapping[str, Adversary], model: nn.Module, x: Tensor) -> None:
+def check_fit(attacks: Mapping[str, Adversary], source: Source) -> None:
     """Let each threat refuse these images or this model now, and not after hours of others."""
+    x = source.first_image()
     for attack in attacks.values():
         for threat in threats_of(attack):
             if not is_fused(threat):
-                allows(threat, model, threat.start(x, None), x)
+                allows(threat, source.classifier, threat.start(x, None), x)
 
 
 def check_groups(

@@ -17,7 +17,7 @@ from fastrobust.evaluation import protocol, storage
 from fastrobust.evaluation.column import MISCLASSIFIED, SKIPPED, STANDING, Column
 from fastrobust.evaluation.judge import GRADIENT_DRAWS, Clean, Judge
 from fastrobust.evaluation.report import Report
-from fastrobust.evaluation.request import ball_of, check_fit, fingerprint, is_bounded, text_of
+from fastrobust.evaluation.request import ball_of, fingerprint, is_bounded, text_of
 from fastrobust.evaluation.suites import run_suite, suite_for
 from fastrobust.evaluation.trial import Trial
 from fastrobust.threats import StAdv
@@ -91,7 +91,7 @@ class _Sitting:
             facts = ball_of(attack), is_bounded(attack), fingerprint(attack)
             column = Column(text_of(attack), codes, *facts)
             flows = (t for t in threats_of(attack) if isinstance(t, StAdv))
-            column.notes += [threat.in_pixels(self.judge.first_image()) for threat in flows]
+            column.notes += [threat.in_pixels(self.judge.source.first_image()) for threat in flows]
             if self.options.examples:
                 shape = len(codes), *self.clean.shape
                 column.examples = torch.empty(shape, dtype=torch.float32, device="cpu")
@@ -150,7 +150,6 @@ def measure(
     """`evaluate`, on checked arguments and without issuing the warnings."""
     quiet = None if options.verbose and judge.team.leads else True
     with evaluating(judge), tqdm(unit="image", leave=False, disable=quiet) as bar:
-        check_fit(attacks, judge.classifier, judge.first_image())
         clean = judge.team.from_leader(judge.clean)
         settings = protocol.describe(judge, clean, options.examples)
         report = stored or Report(clean.correct, {}, {}, settings, clean.doubts())

@@ -35,5 +35,5 @@ class AlexNet(nn.Module):
 
 
 def alexnet(classes: int = 10) -> AlexNet:
-    """Untrained. ``examples/train_alexnet.py`` trains it."""
+    """Untrained. ``fastrobust train alexnet-cifar10`` trains it."""
     return AlexNet(classes)

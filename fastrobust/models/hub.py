@@ -1,6 +1,6 @@
 """Other people's pretrained classifiers, with their publishers' own preprocessing."""
 
-import importlib
+import importlib.util
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -23,6 +23,10 @@ def _library(name: str) -> Any:
         return importlib.import_module(name)
     except ImportError:
         raise ImportError(f"This model needs {name}. Run pip install {name}.") from None
+
+
+def timm_has(name: str) -> bool:
+    return bool(importlib.util.find_spec("timm")) and _library("timm").is_model(name)
 
 
 def from_timm(name: str, pretrained: bool = True, classes: int | None = None) -> Published:

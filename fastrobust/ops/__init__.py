@@ -41,6 +41,23 @@ def _counts(k: int, like: Tensor) -> Tensor:
     return torch.full((len(like),), min(k, 2**31 - 1), dtype=torch.int32, device=like.device)
 
 
+def _step(
+    z: Tensor, x: Tensor, grad: Tensor, norm: Tensor, eps: Tensor, size: Tensor, k: Tensor
+) -> Tensor:
+    return rows.step(z, x, grad, norm, eps, size, k)[0].contiguous()
+
+
+def _topk(scores: Tensor, k: Tensor) -> Tensor:
+    return rows.topk(scores, k).contiguous()
+
+
+# Kernels take addresses, so the compiler must call them and not trace them.
+_opaque_step = torch.library.custom_op("fastrobust::step", _step, mutates_args=())
+_opaque_step.register_fake(lambda z, *_: z.new_empty(z.shape))
+_opaque_topk = torch.library.custom_op("fastrobust::topk", _topk, mutates_args=())
+_opaque_topk.register_fake(lambda scores, k: scores.new_empty(scores.shape[0]))
+
+
 def step(z: Tensor, x: Tensor, grad: Tensor, threat: _Ball, size: float, *, k: int = 1) -> Tensor:
     """One ascent step from `z` along `grad`, projected into the lp `threat` around `x`.
 
@@ -52,7 +69,8 @@ def step(z: Tensor, x: Tensor, grad: Tensor, threat: _Ball, size: float, *, k: i
     count = _counts(k, z)
     flat, x, grad = (t.detach().flatten(1) for t in (z, x, grad))
     norm, eps = torch.full_like(count, threat.code), z.new_full((len(z),), threat.eps)
-    return rows.step(flat, x, grad, norm, eps, torch.full_like(eps, size), count)[0].view(z.shape)
+    run = _opaque_step if torch.compiler.is_compiling() else _step
+    return run(flat, x, grad, norm, eps, torch.full_like(eps, size), count).view(z.shape)
 
 
 def project(z: Tensor, x: Tensor, threat: _Ball) -> Tensor:
@@ -65,7 +83,8 @@ def project(z: Tensor, x: Tensor, threat: _Ball) -> Tensor:
 
 def topk(scores: Tensor, k: int) -> Tensor:
     """The k-th largest magnitude in each sample of a batch, found without sorting."""
-    return rows.topk(scores.detach().flatten(1), _counts(k, scores))
+    run = _opaque_topk if torch.compiler.is_compiling() else _topk
+    return run(scores.detach().flatten(1), _counts(k, scores))
 
 
 def warp(x: Tensor, flow: Tensor) -> Tensor:

@@ -81,9 +81,8 @@ class Keeper:
         if taken := {"clean", "robust"} & set(self.attacks):
             raise ValueError(f"The history has its own validation_{min(taken)}. Use another name.")
         if feed.held_out is not None:
-            first = Judge(feed.held_out, 1, precision, seed).first_image()
             for attacks in (self.attacks, self._unseen):
-                check_fit(attacks, self._classifier, first)
+                check_fit(attacks, feed.held_out)
         self._sound = self._snapshot()
         self._best: tuple[float, dict[str, Any], int] | None = None
         self._witnesses: tuple[Tensor, Tensor] | None = None

@@ -52,7 +52,7 @@ def run(operation, device, *args):
     return [t.cpu().double() for t in got], list(operation.twin(*doubled(args)))
 
 
-@pytest.mark.parametrize("pixels", [0.5, 6])
+@pytest.mark.parametrize("pixels", [0.1, 0.5, 6])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_warp_and_its_gradient_match_grid_sample(build, shape, pixels):
     x, grad = saturated(*shape), torch.randn(shape)
@@ -112,8 +112,8 @@ def assert_mostly_close(got, want, share=0.002):
 def test_the_flow_step_matches_its_twin(build, shape, adam, tau):
     x, grad = saturated(*shape), torch.randn(2 * shape[0], *shape[1:])
     grad[0], grad[1, 0, 0, 0] = 0, torch.nan
-    planes, unit = flows(grad, 1).movedim(3, 1), flow.grid_unit(x)
-    update = field.Update(3, 0.2 / unit[0], tau, 1.3 / unit[0])
+    planes, unit = flows(grad, 1 if adam else 0.1).movedim(3, 1), flow.grid_unit(x)
+    update = field.Update(3, 0.2 / unit[0], tau, (1.3 if adam else 0.8) / unit[0])
     args = x, planes, grad, torch.rand(2 * adam, *planes.shape), unit, update
     got, want = run(flow.flow_step, build, *args)
     assert_mostly_close(got, want)

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 import fastrobust as fr
 from fastrobust.threats import features
-from tests.helpers import Function, blobs, saturated, small_resnet
+from tests.helpers import Function, saturated, small_resnet
 from tests.threats import plain
 from tests.threats.cases import FEATURES, convnet
 
@@ -282,15 +282,6 @@ def test_a_threat_says_what_it_needs_before_any_attack_runs(threat, shape, messa
         fr.evaluate(model, data, [fr.Linf(0.001), threat])
     with pytest.raises(ValueError, match=message):
         fr.train(model, data, fr.AT(fr.L2(1)), validation=data, validation_threats=threat)
-
-
-def test_the_alexnet_recipe_trains():
-    from examples.train_alexnet import train_alexnet
-
-    x, y = blobs(8, side=32)
-    torch.manual_seed(0)
-    before = F.cross_entropy(fr.models.alexnet().eval()(x), y)
-    assert F.cross_entropy(train_alexnet((x, y), epochs=4)(x), y) < before - 0.1
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""The settings that `fastrobust train` knows by name, as TOML files."""
