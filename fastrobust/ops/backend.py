@@ -16,7 +16,7 @@ from fastrobust.checks import check_choice
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_FAST_MODULES = {"cpu": "fastrobust.ops.cpu", "cuda": "fastrobust.kernels"}
+_FAST_MODULES = {"cpu": "fastrobust.ops.cpu", "cuda": "fastrobust.kernels.launchers"}
 
 # Process-wide, like torch.backends: autograd runs a GPU's backward pass on another thread.
 _backend = "auto"

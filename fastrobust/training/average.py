@@ -1,4 +1,4 @@
-"""An exponential moving average of the weights (Izmailov et al., 2018; Gowal et al., 2020)."""
+"""An exponential moving average of the weights."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -13,6 +13,8 @@ from fastrobust.objectives.base import Objective
 from fastrobust.training.callbacks import Callback, Run
 from fastrobust.training.feed import Feed
 
+_GEOMETRY = "kernel_size", "stride", "padding", "dilation", "groups", "p", "momentum"
+
 
 def _is_plain(value: Any) -> bool:
     if isinstance(value, list | tuple):
@@ -46,23 +48,33 @@ def _objective(objective: Any) -> Any:
     return [placeless(repr(objective)), *dict.fromkeys(map(text_of, attacks)), *threats]
 
 
-def _scheduler(scheduler: Any) -> Any:
-    names = set(inspect.signature(type(scheduler).__init__).parameters) - {"last_epoch"}
-    given = {name: getattr(scheduler, name, None) for name in sorted(names)}
+def _chosen(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
+    """The constructor's arguments that are not its defaults, which a later PyTorch may add to."""
+    parameters = inspect.signature(kind).parameters
+    given = {name: values.get(name, p.default) for name, p in parameters.items()}
     given = {k: sorted(v) if isinstance(v, Mapping) else v for k, v in given.items()}
+    return {
+        k: v for k, v in _plain(given).items() if v != parameters[k].default and k != "last_epoch"
+    }
+
+
+def _scheduler(scheduler: Any) -> Any:
     inner = [*map(_scheduler, getattr(scheduler, "_schedulers", ()))]
     inner += map(_function, getattr(scheduler, "lr_lambdas", ()))
-    return [type(scheduler).__name__, _plain(given), *inner]
+    return [type(scheduler).__name__, _chosen(type(scheduler), vars(scheduler)), *inner]
 
 
 def _architecture(classifier: Classifier) -> str:
     module = classifier.module
-    layers = (f"{type(m).__name__}({m.extra_repr()})" for m in module.modules())
+    layers = (
+        f"{type(m).__name__} {_plain({k: vars(m).get(k) for k in _GEOMETRY})}"
+        for m in module.modules()
+    )
     shapes = (
-        f"{k} {getattr(t, 'shape', '')} {getattr(t, 'dtype', '')}"
+        f"{k} {tuple(getattr(t, 'shape', ()))} {getattr(t, 'dtype', '')}"
         for k, t in module.state_dict().items()
     )
-    return f"{type(module).__name__} {digest(*map(placeless, layers), *shapes)[:12]}"
+    return f"{type(module).__name__} {digest(*layers, *shapes)[:12]}"
 
 
 def run_settings(
@@ -98,7 +110,11 @@ def run_settings(
         "epochs": run.epochs,
         "batch_size": feed.batch_size,
         "accumulate": feed.accumulate,
-        "optimizer": [type(optimizer).__name__, _plain(optimizer.defaults), *groups],
+        "optimizer": [
+            type(optimizer).__name__,
+            _chosen(type(optimizer), optimizer.defaults),
+            *groups,
+        ],
         "scheduler": scheduler if _is_plain(scheduler) else _scheduler(scheduler),
         "callbacks": {name: placeless(text) for name, text in described.items()},
         **{name: _function(value) for name, value in others.items()},

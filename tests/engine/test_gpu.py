@@ -107,7 +107,7 @@ def test_memory_is_flat_over_varying_batch_sizes(fast):
 
 
 def test_a_wrong_kernel_falls_back_with_one_warning(monkeypatch):
-    from fastrobust import kernels
+    from fastrobust.kernels import launchers as kernels
 
     monkeypatch.setattr(backend, "_failed", set())
     monkeypatch.setattr(fr.ops.rows.topk, "_checked", set())

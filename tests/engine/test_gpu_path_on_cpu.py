@@ -21,7 +21,7 @@ def test_a_search_on_the_interpreted_triton_kernels_matches_the_reference(
     preactivation, monkeypatch
 ):
     skip_unless_triton_convolves()
-    from fastrobust import kernels
+    from fastrobust.kernels import launchers as kernels
 
     model, x, y = small_resnet(preactivation), saturated(2, 3, 8, 8), [0, 1]
     attack = fr.PGD(fr.L2(1), steps=2, keep="last", random_start=False)

@@ -8,7 +8,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from fastrobust import kernels
+from fastrobust.kernels import launchers as kernels
 from fastrobust.ops.layers import Filter
 
 target, launch = GPUTarget("cuda", int(sys.argv[1]), 32), triton.JITFunction.run

@@ -16,6 +16,6 @@ def kernels(request, monkeypatch):
         monkeypatch.setattr(cpu, "isa", BUILDS[request.param])
         return SimpleNamespace(module=cpu, device="cpu", triton=False)
     pytest.importorskip("triton")
-    from fastrobust import kernels
+    from fastrobust.kernels import launchers as kernels
 
     return SimpleNamespace(module=kernels, device="cuda" if ON_GPU else "cpu", triton=True)

@@ -166,7 +166,7 @@ def test_noise_has_its_distributions_and_independent_streams():
 @pytest.mark.gpu
 def test_rows_beyond_32_bit_offsets():
     x = torch.rand(14300, 150528, device="cuda")
-    from fastrobust import kernels
+    from fastrobust.kernels import launchers as kernels
 
     norm = torch.zeros(len(x), dtype=torch.int32, device="cuda")
     eps = torch.full((len(x),), 0.1, device="cuda")

@@ -8,6 +8,7 @@ from torch.utils import data
 
 import fastrobust as fr
 from tests.helpers import Function, blobs, small_resnet
+from tests.training import runs
 
 THREAT = fr.L2(0.5)
 
@@ -252,3 +253,64 @@ def test_bad_settings_are_refused_before_any_update(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         train(model, **options)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+class Trail(fr.Callback):
+    """The weights before each update, and after the last."""
+
+    def on_start(self, run):
+        self.weights = []
+
+    def before_step(self, run):
+        self.weights.append(nn.utils.parameters_to_vector(run.model.parameters()).detach())
+
+    after_updates = before_step
+
+
+@pytest.mark.parametrize(("option", "order"), [("clip_norm", 2), ("clip_value", torch.inf)])
+def test_clipping_bounds_each_update(option, order):
+    plain = {"optimizer": lambda weights: torch.optim.SGD(weights, 1), "scheduler": "constant"}
+    runs.train(runs.network(), epochs=1, callbacks=[trail := Trail()], **plain, **{option: 0.01})
+    steps = torch.stack(trail.weights).diff(dim=0).norm(order, dim=1)
+    assert steps.tolist() == pytest.approx([0.01] * 4, rel=1e-3)
+
+
+def test_the_result_is_the_moving_average_and_training_goes_on_from_the_weights_themselves():
+    options = {"epochs": 2, "validation": None, "callbacks": [trail := Trail()]}
+    runs.train(runs.network(), **options)
+    plain = trail.weights
+    runs.train(model := runs.network(), average=0.4, **options)
+    torch.testing.assert_close(trail.weights, plain, rtol=0, atol=0)
+    average = plain[0]
+    for step, weights in enumerate(plain[1:6] + plain[7:], 1):
+        average = weights.lerp(average, min(0.4, step / (step + 9)))
+    torch.testing.assert_close(nn.utils.parameters_to_vector(model.parameters()), average)
+
+
+def test_frozen_layers_keep_their_weights_and_statistics():
+    model, before = runs.network(), runs.network().state_dict()
+    runs.train(model, freeze=["0", "1"], average=0.9)
+    changed = {name for name, t in model.state_dict().items() if not torch.equal(t, before[name])}
+    assert changed == {"5.weight", "5.bias"}
+    assert all(m.training for m in model.modules())
+    assert all(p.requires_grad for p in model.parameters())
+    with pytest.raises(ValueError, match="A name in freeze"):
+        runs.train(model, freeze="conv")
+
+
+def test_unseen_attacks_are_followed_without_changing_the_run_and_reach_tensorboard(tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    unseen = {"wide": fr.PGD(fr.Linf(0.5), steps=3)}
+    options = {
+        "unseen": unseen,
+        "unseen_every": 2,
+        "callbacks": [fr.TensorBoard()],
+        "out": tmp_path,
+    }
+    history = runs.train(model := runs.network(), **options)
+    assert [record.get("unseen_wide") for record in history] == [None, 0, 0]
+    assert history[-1]["validation_clean"] > 0
+    runs.train(other := runs.network())
+    torch.testing.assert_close(model.state_dict(), other.state_dict(), rtol=0, atol=0)
+    logged = events.EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("loss")
+    assert [event.value for event in logged] == pytest.approx([r["loss"] for r in history])

@@ -1,4 +1,8 @@
-"""Triton and CUDA kernels and their launchers, named after the operations in `fastrobust.ops`."""
+"""Triton and CUDA kernels and their launchers, named after the operations in `fastrobust.ops`.
+
+This folder has no __init__.py, so that in a checkout it does not hide the package `kernels`, which
+transformers imports.
+"""
 
 from fastrobust.kernels.convolution import conv, conv_method
 from fastrobust.kernels.cuda import (

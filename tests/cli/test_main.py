@@ -1,0 +1,172 @@
+import json
+import sys
+import warnings
+
+import numpy as np
+import pytest
+import torch
+
+import fastrobust as fr
+from fastrobust.cli import config, expressions
+from fastrobust.cli.main import main
+from tests.helpers import blobs
+
+NETS = """
+from torch import nn
+
+def small():
+    return nn.Sequential(nn.Conv2d(3, 4, 3, 2), nn.ReLU(), nn.Flatten(), nn.Linear(196, 4))
+"""
+SMALL = "model=cli_nets:small", "data=train.npz", "data.test=test.npz", "epochs=2", "batch_size=16"
+QUICK = "validation=none", "evaluate.threats={linf='PGD(Linf(eps), steps=2)'}"
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """The command, in a folder with a user's model and data. It gives the output, or the error."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
+    (tmp_path / "cli_nets.py").write_text(NETS)
+    for name, count in (("train", 48), ("test", 8)):
+        x, y = blobs(count, side=16)
+        np.savez(name, x=(255 * x).byte().permute(0, 2, 3, 1).numpy(), y=y.numpy())
+
+    def command(*words, fails=False):
+        monkeypatch.setattr(sys, "argv", ["fastrobust", *words])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        assert bool(ending.value.code) == fails, ending.value.code
+        return ending.value.code if fails else capsys.readouterr().out
+
+    return command
+
+
+def test_a_sweep_becomes_a_table(run, tmp_path):
+    results = [
+        json.loads(
+            run("train", "atvr-cifar10", *SMALL, *QUICK, f"lam={lam}", f"seed={seed}", "--json")
+        )
+        for lam in ("0", "1/4")
+        for seed in (0, 1)
+    ]
+    assert len({result["history"][-1]["loss"] for result in results}) == 4
+    assert ["variation" in result["history"][-1] for result in results] == [False] * 2 + [True] * 2
+    folders = [result["out"] for result in results]
+    cells = json.loads(run("report", *folders, "--json"))["cells"]
+    assert [row["linf"]["runs"] for row in cells.values()] == [2, 2]
+    run("report", f"50% & λ=0={folders[0]}", f"VR={folders[2]}", "--out", "table.tex")
+    assert r"50\% \& $\lambda$=0 & 1 &" in (tmp_path / "table.tex").read_text()
+    assert "<html" in run("report", folders[0], "--format", "html")
+    again = json.loads(run("train", "atvr-cifar10", *SMALL, *QUICK, "seed=1", "lam=1/4", "--json"))
+    assert again == results[3]
+
+    options = "--model", "cli_nets.py:small", "--weights", folders[3], "--data", "test.npz"
+    threat = "--threat", "linf=PGD(Linf(8/255), steps=2)", "--seed", "1"
+    assert (
+        json.loads(run("evaluate", *options, *threat, "--json"))["columns"]["linf"]["broken_by"]
+        == again["report"]["columns"]["linf"]["broken_by"]
+    )
+    assert "another normalisation" in run(
+        "evaluate", *options, "--mean", "0.5", "--std", "0.5", fails=True
+    )
+
+
+@pytest.mark.parametrize("name", config.recipes())
+def test_each_recipe_runs_from_its_printed_file(name, run, tmp_path):
+    assert name in run("recipes")
+    text = run("recipes", name).replace("\n", "\r\n")
+    (tmp_path / "mine.toml").write_text(text, "utf-8-sig", newline="")
+    result = json.loads(
+        run("train", "mine.toml", *SMALL, "validation=0.2", "limit=2", "lr=0.01", "--json")
+    )
+    assert result["history"][-1]["loss"] < result["history"][0]["loss"] + 1
+    assert len(result["report"]["correct"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["lamm=1"], "Did you mean 'values.lam'"),
+        (["train.epoch=1"], "Did you mean 'train.epochs'"),
+        (["lam"], "key=value"),
+        (["eps=8"], r"Linf(8/255)"),
+        (["epochs=ten"], "whole number"),
+        (["data.test=none"], "no test split"),
+        (["data.test=tset.npz"], "no file or folder tset.npz"),
+        (["evaluate.threats.a=Linff(1)"], "Did you mean 'Linf'"),
+        (["evaluate.suite=auto"], "suite must be"),
+        (["model=resnet19"], "Did you mean 'resnet18'"),
+        (["model=cli_nets:smal"], "Did you mean 'small'"),
+        (["model=mlp"], "cannot take images"),
+        (["device=gpu"], "device must be"),
+        (["objective=__import__('os').getcwd()"], "no number, list or call"),
+        (["objective=Linf(0.1).__class__"], "no number, list or call"),
+    ],
+)
+def test_bad_input_is_one_message_before_any_training(words, message, run, tmp_path):
+    assert message in run("train", "atvr-cifar10", *SMALL, *words, "--out", "out", fails=True)
+    assert not list(tmp_path.glob("out/[!.]*"))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"eps = 8/255", "need quotes"),
+        ("objective = 'x'".encode("utf-16"), "UTF-8"),
+        (b"epochs = 3", "Did you mean 'train.epochs'"),
+        (b"model = 'mlp'", "write [model]"),
+        (b"[trian]", "Did you mean 'train'"),
+        (b"", "lack objective"),
+    ],
+)
+def test_a_bad_file_is_one_message(content, message, run, tmp_path):
+    (tmp_path / "mine.toml").write_bytes(content)
+    assert message in run("train", "mine.toml", fails=True)
+
+
+def test_an_architecture_without_weights_is_not_evaluated(run):
+    assert "--weights" in run("evaluate", "--model", "resnet18", "--data", "test.npz", fails=True)
+
+
+def test_a_timm_architecture_takes_a_users_weights_and_its_own_normalisation(run):
+    timm = pytest.importorskip("timm")
+    network = timm.create_model("test_resnet", num_classes=4).eval()
+    torch.save(network.state_dict(), "net.pt")
+    words = "--model", "test_resnet", "--classes", "4", "--weights", "net.pt", "--data", "test.npz"
+    statistics = {key: network.pretrained_cfg[key] for key in ("mean", "std")}
+    want = fr.evaluate(
+        fr.Classifier(network, **statistics, data="pixels"), fr.data.load("test.npz"), {}
+    )
+    assert (
+        json.loads(run("evaluate", *words, "--json"))["protocol"]["weights"]
+        == want.protocol["weights"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "name", "threat"),
+    [
+        ("linf=8/255", "linf", fr.Linf(8 / 255)),
+        ("L2:0.5", "L2", fr.L2(0.5)),
+        ("StAdv(pixels=1)", None, fr.StAdv(pixels=1)),
+        ("a b=PGD(l1(12), steps=3)", "a b", fr.PGD(fr.L1(12), steps=3)),
+        ("p=ATVR_TARGETS['stadv']", "p", fr.presets.ATVR_TARGETS["stadv"]),
+        ("p=replace(REX_MNIST.pinf, restarts=10)", "p", None),
+    ],
+)
+def test_threats_as_text(text, name, threat):
+    found = expressions.named_threat(text)
+    assert found == (name, threat) if threat else found[1].restarts == 10
+
+
+def test_doctor_passes_and_fails_on_a_wrong_kernel(run, monkeypatch):
+    found = json.loads(run("doctor", "--json"))
+    assert found["cpu: backend"] == "fast"
+    monkeypatch.setattr(fr.ops.cpu, "step", lambda z, *rest: (z, z[:, 0]))
+    assert run("doctor", fails=True) == 1
+
+
+@pytest.mark.parametrize("command", ["train", "evaluate", "report", "recipes", "demo", "doctor"])
+def test_help_has_an_example(command, run):
+    assert f"fastrobust {command}" in run(command, "--help").partition("Example")[2]
