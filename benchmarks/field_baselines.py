@@ -61,4 +61,4 @@ class TunedField(TunedSearch):
 
     def __call__(self, x, y):
         """Not as a CUDA graph: the transcription copies its constants from the host."""
-        return self.search(x, y)
+        return self.search(x, y)[0]

@@ -1,4 +1,4 @@
-"""The speed of StAdv and ReColor: a step without the network, and whole attacks."""
+"""The speed of the threats beyond lp: a step without the network, and whole attacks."""
 
 from dataclasses import replace
 from functools import partial
@@ -52,6 +52,12 @@ def test_twenty_steps_without_the_network(race, device, kind, shape):
     race(contenders, lambda z: {"loss": ((z - x) * grad).sum().item() / len(x)}, rounds=7)
 
 
+def strength(model, y, z):
+    with torch.no_grad(), state.mode(model, training=False), state.exact(z.device):
+        margins = plain.margin(model(z), y)
+    return {"margin": margins.mean().item(), "robust": int((margins < 0).sum())}
+
+
 @pytest.mark.parametrize("kind", SPACES)
 def test_whole_attack(race, case, kind):
     model, x, y = case
@@ -59,12 +65,7 @@ def test_whole_attack(race, case, kind):
 
     def fastrobust(precision):
         with state.autocast(precision, x.device):
-            return [attack(model, x, y)]
-
-    def strength(points):
-        with torch.no_grad(), state.mode(model, training=False), state.exact(x.device):
-            margins = plain.margin(model(points[0]), y)
-        return {"margin": margins.mean().item(), "robust": int((margins < 0).sum())}
+            return attack(model, x, y)
 
     precisions = ["fp32", "bf16"] if x.is_cuda else ["fp32"]
     contenders = {f"fastrobust {p}": partial(fastrobust, p) for p in precisions}
@@ -73,4 +74,28 @@ def test_whole_attack(race, case, kind):
         if name.split()[1] in precisions:
             options = {key: flavour[key] for key in ("dtype", "compiled", "chunk")}
             contenders[name] = partial(TunedField(model, *settings, **options), x, y)
-    race(contenders, strength, rounds=3)
+    race(contenders, partial(strength, model, y), rounds=3)
+
+
+OTHERS = {
+    "elastic": fr.PGD(fr.Elastic(0.25), steps=10, keep="last"),
+    "jpeg_linf": fr.PGD(fr.JPEG(0.125), steps=10, keep="last"),
+    "jpeg_l1": fr.PGD(fr.JPEG(64, norm="l1"), steps=10, keep="last"),
+    "wasserstein": fr.PGD(fr.Wasserstein(0.007), steps=10, keep="last"),
+    "fast_lpa": fr.FastLPA(fr.LPIPS(0.5, features="self")),
+}
+
+
+@pytest.mark.parametrize("kind", OTHERS)
+def test_against_the_reference(race, case, kind):
+    model, x, y = case[0], case[1][:32], case[2][:32]
+
+    def attack(backend):
+        with fr.use_backend(backend):
+            return OTHERS[kind](model, x, y, seed=0)
+
+    contenders = {
+        "fastrobust fp32": partial(attack, "fast"),
+        "reference fp32": partial(attack, "reference"),
+    }
+    race(contenders, partial(strength, model, y), rounds=3)
