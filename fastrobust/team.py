@@ -3,6 +3,7 @@
 import atexit
 import os
 import time
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -59,7 +60,7 @@ class Team:
         box: list[Any] = [None, None]
         try:
             box[0] = make() if self.leads else None
-        except (OSError, TypeError, ValueError) as error:
+        except Exception as error:
             box[1] = error
         with self._placed():
             dist.broadcast_object_list(box, group=self.group, group_src=0)
@@ -67,9 +68,28 @@ class Team:
             raise box[1]
         return box[0]
 
+    def together(self, make: Callable[[], T]) -> T:
+        """What `make` gives on this process. Anyone's error is everyone's, so that none hangs."""
+        if self.size == 1:
+            return make()
+        try:
+            result = make()
+        except Exception as error:
+            self.gather(error)
+            raise
+        for failure in self.gather(None):
+            if failure is not None:
+                raise failure
+        return result
+
     def check_agreed(self, settings: Mapping[str, Any], job: str) -> None:
         everyones = self.gather(settings)
-        if odd := [key for key in settings if any(s.get(key) != settings[key] for s in everyones)]:
+        spread = {key: [str(s[key]) for s in everyones if key in s] for key in settings}
+        if odd := [
+            f"{key} ({' or '.join(dict.fromkeys(v))})"
+            for key, v in spread.items()
+            if len(set(v)) > 1
+        ]:
             raise ValueError(
                 f"The {self.size} processes would share one {job}, but differ in their "
                 f"{' and '.join(odd)}. Give each the same, with all the data. For a job of its own "
@@ -137,19 +157,25 @@ def those_who_ask(device: torch.device, topic: Callable[[], str]) -> Team:
     """Everyone, if all the processes come with this topic in time, and otherwise this one alone.
 
     Scripts often evaluate on one process only, and must not hang. After one such wait, a process
-    waits no more.
+    waits only a tenth as long.
     """
     if (store := _store()) is None:
         return ALONE
     size = dist.get_world_size() if _joined() else int(os.environ["WORLD_SIZE"])
     _calls[name := topic()] += 1
     key = f"fastrobust/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{name}/{_calls[name]}"
-    arrived, deadline = store.add(key, 1), time.monotonic() + PATIENCE * (not _missed)
+    arrived, deadline = store.add(key, 1), time.monotonic() + PATIENCE / (10 if _missed else 1)
     while arrived < size and time.monotonic() < deadline and not store.check([f"{key}/plan"]):
         time.sleep(0.01)
         arrived = store.add(key, 0)
     # The first to decide decides for all.
     if store.compare_set(f"{key}/plan", "", "share" if arrived == size else "alone") == b"share":
         return everyone(device)
+    if not _missed:
+        warnings.warn(
+            "Not every process made this call with the same weights and data, so this one works "
+            "alone. If that is meant, pass distributed=False to skip the wait.",
+            stacklevel=4,
+        )
     _missed.append(key)
     return ALONE

@@ -31,6 +31,7 @@ SECTIONS: dict[str, Collection[str] | None] = {
     "evaluate": _keywords(fr.evaluate),
 }
 _OBJECTS = "threats", "validation_threats", "unseen", "callbacks"  # Their text is an expression.
+_ASIDE = re.compile(r"evaluate\b|data\.root$|train\.(device|save_seconds|checkpoint_every)$")
 _TEXT = "name", "weights", "source", "test", "root", "freeze", "groups"
 
 
@@ -82,7 +83,8 @@ def _check(table: Table) -> None:
             )
 
 
-def _override(table: Table, text: str) -> None:
+def _override(table: Table, text: str) -> str:
+    """Apply it, and return its key in full."""
     key, sign, value = (part.strip() for part in text.partition("="))
     if not sign:
         raise ValueError(f"An override is key=value, such as lam=0.3, but got {text!r}.")
@@ -98,17 +100,21 @@ def _override(table: Table, text: str) -> None:
             raise ValueError(f"{key} cannot be set by itself, since {section} is no table.")
     if value.lower() == "none":
         table.pop(last, None)
-        return
+        return key
     try:
         parsed = tomllib.loads(f"value = {value}")["value"]
     except tomllib.TOMLDecodeError:
         parsed = value
     table[last] = value if last in _TEXT and not isinstance(parsed, str | list | dict) else parsed
+    return key
 
 
 @dataclass(frozen=True)
 class Config:
+    """`points` are the overrides that make it another training run."""
+
     table: Table
+    points: list[str]
 
     @classmethod
     def of(cls, name: str, overrides: Sequence[str]) -> "Config":
@@ -121,10 +127,9 @@ class Config:
         for section in SECTIONS.keys() & table.keys():
             if not isinstance(table[section], dict):
                 _check(table)
-        for text in overrides:
-            _override(table, text)
+        keys = {text: _override(table, text) for text in overrides}
         _check(table)
-        return cls(table)
+        return cls(table, sorted(text for text, key in keys.items() if not _ASIDE.match(key)))
 
     @property
     def values(self) -> Table:

@@ -24,7 +24,16 @@ NAMES: dict[str, Any] = {
     "true": True,
     "false": False,
 }
-for _name in ("Attack", "Callback", "Classifier", "FallbackError", "Noise", "Report", "Threat"):
+for _name in (
+    "accelerate",
+    "Attack",
+    "Callback",
+    "Classifier",
+    "FallbackError",
+    "Noise",
+    "Report",
+    "Threat",
+):
     del NAMES[_name]
 _FOLDED = {name.lower(): value for name, value in NAMES.items()}
 

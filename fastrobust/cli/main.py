@@ -18,6 +18,7 @@ from fastrobust.cli import config, expressions, runs
 from fastrobust.cli import demo as demonstration
 from fastrobust.cli.doctor import examine
 from fastrobust.cli.subjects import Data, Model
+from fastrobust.cli.tabulate import tabulate
 from fastrobust.evaluation.request import text_of
 from fastrobust.files import written
 from fastrobust.tables import format_table
@@ -59,9 +60,10 @@ def train(
       fastrobust train mine.toml eps=4/255 epochs=20 evaluate.limit=500 --out runs/mine
       torchrun --nproc-per-node 4 -m fastrobust train rex-cifar10
     """
-    out = out or runs.usual_folder(recipe, overrides or [])
+    settings = config.Config.of(recipe, overrides or [])
+    out = out or runs.usual_folder(recipe, settings.points)
     with redirect_stdout(sys.stderr):
-        history, report = runs.train(config.Config.of(recipe, overrides or []), out)
+        history, report = runs.train(settings, out)
     result = {"out": out, "history": history, "report": report and report.data()}
     _show(as_json(result) if json_ else f"{report or ''}\nSaved in {out}".lstrip())
 
@@ -114,6 +116,11 @@ def evaluate(
         options: dict[str, Any] = {"suite": suite, "limit": limit, "batch_size": batch_size}
         options |= {"precision": precision, "seed": seed, "out": out, "examples": out is not None}
         report = fr.evaluate(network, test, threats, distributed=True, **options)
+    if report.clean < 1.5 / report.protocol["classes"]:
+        warnings.warn(
+            "Clean accuracy is near chance. Check the weights, the normalisation and the labels.",
+            stacklevel=1,
+        )
     _show(report.to_json() if json_ else str(report))
 
 
@@ -133,10 +140,10 @@ def report(
     Examples:
       fastrobust report runs/mine --out report.html
       fastrobust report runs/atvr-cifar10,* --out table.tex
-      fastrobust report AT=runs/a0 AT=runs/a1 AT-VR=runs/b0 AT-VR=runs/b1
+      fastrobust report 'AT=runs/at-seed*' 'AT-VR=runs/vr-seed*'
     """
     kind = "json" if json_ else format or _FORMATS.get(out.suffix if out else "", "text")
-    table = runs.table(folders, examples=kind == "html")
+    table = tabulate(folders, examples=kind == "html")
     if kind != "text" and not hasattr(table, f"to_{kind}"):
         raise ValueError(f"Only a single report can be {kind}. Use text, json, csv or latex.")
     if out and fr.evaluation.storage.is_index(out):

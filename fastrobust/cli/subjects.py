@@ -49,11 +49,13 @@ class Model:
         name, classes = self.name, self.classes and check_count("classes", self.classes, least=2)
         if name in ARCHITECTURES:
             if not (training or self.weights):
-                raise ValueError(
-                    f"{name} has no weights of its own. Give --weights, or use timm/{name}."
-                )
+                raise ValueError(f"{name} has no weights of its own. Give --weights.")
             return ARCHITECTURES[name](classes or 10), None
         if _is_function(name):
+            if classes:
+                raise ValueError(f"{name} is called with no arguments. Leave out classes.")
+            if not (training or self.weights):
+                print(f"With no --weights, the model is as {name} returns it.")
             if not isinstance(model := _imported(name), nn.Module):
                 raise TypeError(
                     f"{name} must return a torch.nn.Module, but gave {type(model).__name__}."

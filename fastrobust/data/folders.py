@@ -62,10 +62,13 @@ class ImageFolder(Dataset):
             )
         # From every split, so that a class which one of them lacks does not shift the others.
         names = sorted({p.name for part in parts or [root] for p in _visible(part) if p.is_dir()})
-        numbered = all(name.isdecimal() for name in names)
-        self.classes = {name: int(name) if numbered else n for n, name in enumerate(names)}
+        self.numbered = all(name.isdecimal() for name in names)
+        self.classes = {name: int(name) if self.numbered else n for n, name in enumerate(names)}
         folders = (path for path in _visible(chosen[0]) if path.is_dir())
-        self.samples = [(file, self.classes[f.name]) for f in folders for file in _files(f)]
+        groups = ((_files(folder), self.classes[folder.name]) for folder in folders)
+        # Interleaved, so that the first so many are a fair share of every class.
+        dealt = ((n / len(files), label, f) for files, label in groups for n, f in enumerate(files))
+        self.samples = [(file, label) for _, label, file in sorted(dealt)]
         if not self.samples:
             raise ValueError(
                 f"{chosen[0]} has no images in folders. They must lie in one for each class, such "

@@ -190,6 +190,15 @@ class Source:
                 options["num_workers"] = 0
         return loading.DataLoader(store, batch_sampler=[b.tolist() for b in batches], **options)
 
+    def doubts(self, classes: int) -> list[str]:
+        store = self.store
+        if not isinstance(store, ImageFolder) or store.numbered or len(store.classes) == classes:
+            return []
+        return [
+            f"The data has {len(store.classes)} class folders and the model {classes} classes, so "
+            "the labels may not be the model's. Name each folder by its class's number."
+        ]
+
     def first_image(self) -> Tensor:
         return next(self.read([self.positions[:1]]))[0]
 
@@ -201,7 +210,21 @@ class Source:
             parts = []
         else:
             spread = self.positions[:: -(-len(self) // 256)].split(16)
-            parts = [inputs.as_tensor(t) for b in self._loaded(spread, 0) for t in _split(b)]
+            with torch.random.fork_rng([]):
+                first, second = (
+                    [*zip(*map(_split, self._loaded(spread, 0)), strict=True)] for _ in "12"
+                )
+            # Images or labels with randomness of their own tell nothing.
+            fields = ([inputs.as_tensor(t) for t in field] for field in (*first, *second))
+            images, labels, *again = fields
+            steady = (
+                a for a, b in zip((images, labels), again, strict=True) if digest(*a) == digest(*b)
+            )
+            parts = [tensor for field in steady for tensor in field]
+        if isinstance(
+            sampler := getattr(self.loader, "sampler", None), loading.WeightedRandomSampler
+        ):
+            parts.append(sampler.weights)
         return f"{len(self)} samples {digest(self.positions, *parts)[:12]}"
 
     def check_repeatable(self) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -63,17 +64,19 @@ def as_module(network: Network, x: Tensor) -> Iterator[nn.Module]:
         yield _Logits(logits, x.device)
 
 
-@contextmanager
-def accelerate(model: nn.Module) -> Iterator[nn.Module]:
-    """The model in eval mode as a module with fast logits and input gradients, for any attack code.
+def _versions(model: nn.Module) -> list[int]:
+    return [weight._version for weight in model.parameters() if not weight.is_inference()]
 
-    It takes the images that `model` does. Its passes give no weight gradients, and the weights must
-    not change inside the block.
-    """
+
+@contextmanager
+def _accelerated(model: nn.Module) -> Iterator[nn.Module]:
     classifier = as_classifier(model)
     networks: dict[Hashable, Network] = {}
+    versions = _versions(classifier)
 
     def logits(x: Tensor) -> Tensor:
+        if _versions(classifier) != versions or classifier.module.training:
+            raise RuntimeError("The model's weights or mode have changed. Enter accelerate anew.")
         wanted = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(wanted):
             pixels = classifier.to_pixels(x.float())
@@ -93,3 +96,20 @@ def accelerate(model: nn.Module) -> Iterator[nn.Module]:
         stack.enter_context(memory.recycling())
         stack.callback(setattr, module, "logits", None)
         yield module
+
+
+class accelerate:
+    """The model in eval mode as a module with fast logits and input gradients, for any attack code.
+
+    It takes the images that `model` does. Its passes give no weight gradients, and the weights must
+    not change inside the block.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._block = _accelerated(model)
+
+    def __enter__(self) -> nn.Module:
+        return self._block.__enter__()
+
+    def __exit__(self, *error: Any) -> bool | None:
+        return self._block.__exit__(*error)

@@ -31,7 +31,7 @@ def check_pixels(pixels: Tensor, cause: str = "", slack: float = _SLACK) -> None
             ". If they are bytes, divide by 255."
             if low >= 0 and high > 16
             else ". If they are normalised, say so with "
-            "Classifier(model, mean=..., std=..., data='normalized')."
+            "Classifier(model, mean=..., std=..., data='normalized'), or use the pixels."
         )
         raise ValueError(
             f"Images must lie in [0, 1], but these span [{low:.3g}, {high:.3g}]{cause}"

@@ -121,9 +121,11 @@ def evaluate(
     seed = None if seed is None else state.resolve_seed(seed)
     options = Options(suite, bool(union_only), bool(examples), folder, verbose)
 
+    module, parallel = classifier.module, classifier.parallel is not None
+
     def call() -> dict[str, Any]:
         return {
-            "weights": weights_digest(classifier),
+            "weights": digest(*module.parameters()) if parallel else weights_digest(classifier),
             "data": source.summary(),
             "threats": [(name, text_of(each), fingerprint(each)) for name, each in attacks.items()],
             "settings": (replace(options, verbose=False), batch_size, precision, seed),
@@ -131,6 +133,9 @@ def evaluate(
 
     team = _team(distributed, classifier.device or torch.device("cpu"), call)
     with ExitStack() as stack:
+        if parallel and team.size > 1:  # DDP would hand out the first's buffers at its next pass.
+            stack.enter_context(state.buffers_restored(module))
+            team.follow(module.buffers())
         team.from_leader(lambda: stack.enter_context(owning(folder)))
         stored = team.from_leader(lambda: _stored(folder))
         given = stored.protocol["seed"] if stored and seed is None else seed

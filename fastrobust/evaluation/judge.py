@@ -101,7 +101,7 @@ class Judge:
         groups = rows.split(min(size, -(-len(rows) // team.size))) if len(rows) else ()
         own = self._read(groups[team.rank :: team.size])
         for _ in groups[:: team.size]:
-            done = team.gather([work(*batch) for batch in itertools.islice(own, 1)])
+            done = team.gather(team.together(lambda: [work(*b) for b in itertools.islice(own, 1)]))
             yield from itertools.chain(*done)
 
     def verdict(self, images: Tensor, y: Tensor, stream: int = 0) -> tuple[Tensor, Tensor]:

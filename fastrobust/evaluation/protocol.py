@@ -79,5 +79,5 @@ def check_same(stored: dict[str, Any], protocol: dict[str, Any], out: Path) -> N
     if causes:
         raise ValueError(
             f"{out} holds an evaluation with {' and '.join(causes)}, so this one cannot continue "
-            "it. It is unchanged. Choose another folder for out=."
+            "it. It is unchanged. Move that folder away, or choose another for out=."
         )

@@ -48,6 +48,8 @@ def _settings(value: Any, depth: int) -> list[Any]:
     elif isinstance(value, FunctionType):
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
         parts = [value.__code__, value.__defaults__, value.__kwdefaults__, *cells]
+        outer = (value.__globals__.get(name) for name in value.__code__.co_names)
+        parts += [each for each in outer if isinstance(each, int | float)]
     elif isinstance(value, CodeType):
         parts = [value.co_code, value.co_names, value.co_consts]
     elif isinstance(value, partial):

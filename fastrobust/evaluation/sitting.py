@@ -152,7 +152,8 @@ def measure(
     with evaluating(judge), tqdm(unit="image", leave=False, disable=quiet) as bar:
         clean = judge.team.from_leader(judge.clean)
         settings = protocol.describe(judge, clean, options.examples)
-        report = stored or Report(clean.correct, {}, {}, settings, clean.doubts())
+        doubts = clean.doubts() + judge.source.doubts(clean.facts.output[0])
+        report = stored or Report(clean.correct, {}, {}, settings, doubts)
         if stored and options.out:
             protocol.check_same(stored.protocol, settings, options.out)
             _check_names(stored, attacks, options.out)

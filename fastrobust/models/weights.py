@@ -3,10 +3,13 @@
 import json
 import os
 import re
+from argparse import Namespace
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors
 import safetensors.torch
 import torch
@@ -18,6 +21,10 @@ from fastrobust.files import writing
 VERSION = 1
 Weights = dict[str, Tensor]
 
+_UNFINISHED = (
+    "an unfinished run. Repeat its command to finish it. For weights along the way, train with "
+    "checkpoint_every."
+)
 _NESTS = "state_dict", "model_state_dict", "current_model", "model", "net"
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod)\.")
 # From the papers' names to ours: REx's ResNet, then AT-VR's wide ResNet.
@@ -29,12 +36,21 @@ _RENAMES = [
 _PREACT_SHORTCUT = r"\.downsample\.0\.", ".downsample."
 
 
-def save(model: nn.Module, path: str | os.PathLike) -> None:
-    """Write the bare network's state dict, with a `Classifier`'s mean and std as metadata."""
-    classifier = as_classifier(model)
-    stored = classifier.module.state_dict()
+def savable(model: nn.Module) -> Weights:
+    """The state dict, under the names that it has when no part is compiled."""
+    stored = model.state_dict()
     if odd := [name for name, value in stored.items() if not isinstance(value, Tensor)]:
         raise TypeError(f"safetensors holds only tensors, but the state dict has {odd[0]!r}.")
+    return {_uncompiled(name): tensor for name, tensor in stored.items()}
+
+
+def _uncompiled(name: str) -> str:
+    return name.replace("_orig_mod.", "")
+
+
+def save(model: nn.Module, path: str | os.PathLike) -> None:
+    """Write the bare network's state dict, with a `Classifier`'s mean and std as metadata."""
+    stored = savable((classifier := as_classifier(model)).module)
     weights = {name: t.to("cpu", copy=True).contiguous() for name, t in stored.items()}
     metadata = {"format": "pt", "fastrobust": str(VERSION)}
     for name, values in (("mean", classifier.mean), ("std", classifier.std)):
@@ -43,16 +59,31 @@ def save(model: nn.Module, path: str | os.PathLike) -> None:
         file.write(safetensors.torch.save(weights, metadata))
 
 
+def _harmless() -> AbstractContextManager:
+    """Checkpoints often hold NumPy's numbers and argparse's settings, which only store values."""
+    makers: Any = np.float32().__reduce__()[0], np.empty(0).__reduce__()[0]
+    named = [
+        (f, f"numpy.{core}.multiarray.{f.__name__}") for f in makers for core in ("core", "_core")
+    ]
+    kinds = [type(np.dtype(code)) for code in "?bhilqBHILQefd"]
+    return torch.serialization.safe_globals([*named, *kinds, np.dtype, np.ndarray, Namespace])  # type: ignore[list-item]
+
+
+def unreadable_classes(path: str) -> list[str]:
+    with _harmless():
+        return torch.serialization.get_unsafe_globals_in_checkpoint(path)
+
+
 def read_torch_file(path: Path) -> Any:
     """What `torch.save` wrote, if that is only tensors and plain values."""
     try:
-        with path.open("rb") as file:
+        with path.open("rb") as file, _harmless():
             return torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:  # The unpickler raises many unrelated types on a damaged file.
         if found := re.search(r"Unsupported global: GLOBAL (\S+)", str(error)):
             raise ValueError(
                 f"{path} holds a pickled {found[1]}, and loading that could run code. If you trust "
-                "the file, load it yourself and save only its state_dict()."
+                "the file, load it with weights_only=False, and save only the dict of its tensors."
             ) from None
         raise ValueError(f"{path} is cut short, or is no checkpoint. Copy it again.") from error
 
@@ -60,7 +91,10 @@ def read_torch_file(path: Path) -> Any:
 def read(path: str | os.PathLike) -> tuple[Weights, dict[str, Any]]:
     """A file's tensors by name, and the normalisation that it stores."""
     path = Path(path)
-    path = path / "model.safetensors" if path.is_dir() else path
+    inside = path / "model.safetensors"
+    if (path / "checkpoint.pt").exists() and not inside.exists():
+        raise ValueError(f"{path} is {_UNFINISHED}")
+    path = inside if path.is_dir() else path
     with path.open("rb") as file:
         head = file.read(256)
     if head[8:9] == b"{" and head[7] == 0:
@@ -79,6 +113,8 @@ def read(path: str | os.PathLike) -> tuple[Weights, dict[str, Any]]:
     if head.startswith(b"version https://git-lfs"):
         raise ValueError(f"{path} is a Git LFS pointer, and no checkpoint. Run git lfs pull.")
     stored = read_torch_file(path)
+    if isinstance(stored, Mapping) and {"feed", "keeper"} <= stored.keys():
+        raise ValueError(f"{path} only serves to resume {_UNFINISHED}")
     while isinstance(stored, Mapping) and (
         nest := next((key for key in _NESTS if isinstance(stored.get(key), Mapping)), None)
     ):
@@ -111,8 +147,9 @@ def _spellings(weights: Weights) -> list[Weights]:
     return spellings
 
 
-def _fitted(module: nn.Module, weights: Weights, path: Any) -> Weights:
-    own = module.state_dict()
+def fitted(module: nn.Module, weights: Weights, path: Any) -> Weights:
+    stored = module.state_dict()
+    own = {_uncompiled(name): value for name, value in stored.items()}
     optional = {name for name in own if name.endswith("num_batches_tracked")}
     best = max(_spellings(weights), key=lambda named: len(named.keys() & own.keys()))
     faults = {
@@ -134,7 +171,7 @@ def _fitted(module: nn.Module, weights: Weights, path: Any) -> Weights:
             f"{path} does not fit {type(module).__name__}: {'; '.join(found)}. Check the "
             "architecture and the number of classes."
         )
-    return {name: best.get(name, own[name]) for name in own}
+    return {name: best.get(_uncompiled(name), value) for name, value in stored.items()}
 
 
 def _same(first: Any, second: Any) -> bool:
@@ -155,7 +192,7 @@ def load_weights(model: nn.Module, path: str | os.PathLike) -> nn.Module:
             "it out, and the file's is used."
         )
     inner = model.module if isinstance(model, Classifier) else model
-    inner.load_state_dict(_fitted(inner, weights, path))
+    inner.load_state_dict(fitted(inner, weights, path))
     if declared or not statistics:
         return model
     logits = model.logits if isinstance(model, Classifier) else None

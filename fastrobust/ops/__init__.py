@@ -59,7 +59,7 @@ _opaque_topk.register_fake(lambda scores, k: scores.new_empty(scores.shape[0]))
 
 
 def step(z: Tensor, x: Tensor, grad: Tensor, threat: _Ball, size: float, *, k: int = 1) -> Tensor:
-    """One ascent step from `z` along `grad`, projected into the lp `threat` around `x`.
+    """One ascent step from `z` along `grad`, then `project`.
 
     Args:
         size: The step's length in the threat's norm.
@@ -82,7 +82,7 @@ def project(z: Tensor, x: Tensor, threat: _Ball) -> Tensor:
 
 
 def topk(scores: Tensor, k: int) -> Tensor:
-    """The k-th largest magnitude in each sample of a batch, found without sorting."""
+    """The k-th largest magnitude in each sample of a batch, found without sorting. Past the end, 0."""
     run = _opaque_topk if torch.compiler.is_compiling() else _topk
     return run(scores.detach().flatten(1), _counts(k, scores))
 

@@ -78,6 +78,8 @@ class Epochs:
             "history": as_json(run.history),
             "counts": (run.epoch, run.step, run.keep_from),
             "epoch": self._epoch and vars(self._epoch),
+            "modes": [layer.training for layer in self._model.modules()],
+            "learning": [weight.requires_grad for weight in self._model.parameters()],
             "replaced": run.objective is not self.whole,
         }
 
@@ -87,15 +89,20 @@ class Epochs:
             json.loads(saved["history"]),
             saved["counts"],
         )
-        for name, part in self._parts().items():
-            part.load_state_dict(saved[name])
+        self._model.load_state_dict(saved["model"])
         if saved["epoch"]:
             self._epoch = _Epoch(**saved["epoch"])
             self._epoch.totals = {k: total.to(device) for k, total in self._epoch.totals.items()}
         for callback in self.callbacks:
             if states := saved["callbacks"].get(type(callback).__name__):
                 callback.load_state_dict(states.pop(0))
-            callback.on_resume(run)
+            callback.on_resume(run)  # It may add to the optimiser, whose state comes after.
+        for name, part in self._parts().items():
+            part.load_state_dict(saved[name])
+        for layer, training in zip(self._model.modules(), saved["modes"], strict=True):
+            layer.training = training
+        for weight, learns in zip(self._model.parameters(), saved["learning"], strict=True):
+            weight.requires_grad_(learns)
         hooked = any(_overrides(callback, "on_resume") for callback in self.callbacks)
         self._doubt = saved["replaced"] and not hooked
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import data as loading
 
 from fastrobust.checks import check_count
@@ -42,7 +43,10 @@ class Feed:
         seed: int,
         team: Team = ALONE,
     ) -> None:
-        self._team = team
+        self._team, self._drops = team, False
+        normalises = any(isinstance(m, _BatchNorm) for m in classifier.module.modules())
+        # BatchNorm cannot train on one sample, so a last batch under this joins the one before.
+        self._least = max(team.size * (1 + normalises), 2)
         self._order: tuple[Tensor, int | None] | None = None
         self.accumulate = check_count("accumulate", accumulate)
         check_augment(augment)
@@ -74,15 +78,23 @@ class Feed:
         loader, size = self._loader, self._team.size
         if loader is not None:
             own = isinstance(loader.sampler, loading.DistributedSampler)
-            if not loader.batch_size or not (own or isinstance(loader.sampler, _PLAIN_SAMPLERS)):
+            plain = isinstance(loader.sampler, _PLAIN_SAMPLERS) and len(loader.sampler) == len(
+                self.source
+            )
+            if (
+                not loader.batch_size
+                or not (own or plain)
+                or getattr(loader.sampler, "replacement", False)
+            ):
                 raise ValueError(
                     "Several processes cannot share a DataLoader with its own sampler. Pass its "
                     "data set, or use a DistributedSampler."
                 )
             self._loader, self.batch_size = None, self.batch_size * (size if own else 1)
-        if min(self.batch_size, len(self.source)) < size:
+            self._drops = loader.drop_last
+        if min(self.batch_size, len(self.source)) < self._least:
             raise ValueError(
-                f"A batch is divided among the {size} processes, so it needs that many samples, "
+                f"A batch is divided among {size} processes, so it needs {self._least} samples, "
                 f"but has {min(self.batch_size, len(self.source))}."
             )
 
@@ -111,8 +123,9 @@ class Feed:
     def _sizes(self) -> list[int]:
         whole, rest = divmod(len(self.source), self.batch_size)
         sizes = [self.batch_size] * whole + [rest] * (rest > 0)
-        # BatchNorm cannot train on one sample, so a process's last joins the batch before it.
-        few = whole and 0 < rest < 2 * self._team.size
+        if self._drops:
+            return sizes[:whole]
+        few = whole and 0 < rest < self._least
         return [*sizes[:-2], self.batch_size + rest] if few else sizes
 
     def __len__(self) -> int:
@@ -140,7 +153,8 @@ class Feed:
     def updates(self, done: int = 0) -> Iterator[Share]:
         """A new epoch's updates, or the present one's after the first `done`."""
         batches = self._batches(done * self.accumulate)
-        while group := list(itertools.islice(batches, self.accumulate)):
+        team = ALONE if isinstance(self.source.store, tuple) else self._team  # Those were checked.
+        while group := team.together(lambda: list(itertools.islice(batches, self.accumulate))):
             starts = list(itertools.accumulate((size for _, size in group), initial=0))
             parts = [
                 p._replace(first=p.first + n) for (p, _), n in zip(group, starts, strict=False)
@@ -156,7 +170,9 @@ class Feed:
                 seeded = self.seekable and not isinstance(self.source.store, tuple)
                 self._order = order, resolve_seed(None, self._generator) if seeded else None
             assert self._order
-            groups = self.source.positions[self._order[0]].split(self._sizes())[done:]
+            groups = self.source.positions[self._order[0]][: sum(self._sizes())].split(
+                self._sizes()
+            )[done:]
             own = [group[self._team.share(len(group))] for group in groups]
             batches, sizes = self.source.read(own, self._order[1]), map(len, groups)
         else:

@@ -1,6 +1,7 @@
 """A training run on disk. Each file appears whole or not at all."""
 
 import json
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,8 @@ import torch
 from torch import nn
 
 from fastrobust.files import writing, written
-from fastrobust.models.weights import read_torch_file, save
+from fastrobust.models.weights import read_torch_file, save, unreadable_classes
+from fastrobust.training.settings import Settings
 
 FORMAT, VERSION = "fastrobust run", 1
 INDEX, CHECKPOINT, METRICS, RESULT = (
@@ -66,37 +68,43 @@ class Folder:
 
     @property
     def seed(self) -> int | None:
-        return self.index.get("settings", {}).get("seed")
+        return self.index.get("binding", {}).get("seed")
 
-    def open(self, settings: dict[str, Any]) -> dict[str, Any] | None:
+    def _differences(self, kind: str, settings: Settings) -> str:
+        stored, now = self.index[kind], json.loads(as_json(getattr(settings, kind)))
+        odd = (key for key in stored if key in now and as_json(stored[key]) != as_json(now[key]))
+        return "".join(f"\n  {key}: {stored[key]}, and now {now[key]}" for key in odd)
+
+    def open(self, settings: Settings) -> dict[str, Any] | None:
         """Begin a run, or check that it is the one here. Return the state to continue from."""
         if not self.index:
-            self.index = {"format": FORMAT, "version": VERSION, "settings": settings}
+            self.index = {"format": FORMAT, "version": VERSION, **settings._asdict()}
             written(as_json(self.index, 2), self.path / INDEX)
             return None
-        stored, now = self.index["settings"], json.loads(as_json(settings))
-        if odd := [key for key in stored if stored[key] != now.get(key)]:
-            listed = "".join(f"\n  {key}: {stored[key]}, and now {now.get(key)}" for key in odd)
+        if listed := self._differences("binding", settings):
             raise ValueError(
-                f"{self.path} holds another run, so this one cannot continue it. It is unchanged. "
-                f"Choose another folder for out=, or go back to its settings:{listed}"
+                f"{self.path} holds another run, so this one cannot continue it:{listed}\nIt is "
+                f"unchanged. Choose another folder for out=. If a difference is harmless, remove "
+                f"that entry from its {INDEX}."
+            )
+        if listed := self._differences("incidental", settings):
+            warnings.warn(
+                f"The run in {self.path} began with other values in your own code. If they are "
+                f"settings, this result is not theirs, and needs another folder:{listed}",
+                stacklevel=2,
             )
         return None if self.finished else read_torch_file(self.path / CHECKPOINT)
 
     def save(self, state: dict[str, Any]) -> None:
+        """A checkpoint that could not be read back never replaces the last."""
         with writing(self.path / CHECKPOINT) as file:
             torch.save({"version": VERSION} | state, file)
-
-    def check_saved(self) -> None:
-        """After the first save, and not on the day that it is needed."""
-        try:
-            read_torch_file(self.path / CHECKPOINT)
-        except ValueError as error:
-            (self.path / CHECKPOINT).unlink()
-            raise TypeError(
-                "The state_dict() of the optimizer, the scheduler and each callback must hold only "
-                f"tensors and plain values, or the run could not resume: {error}"
-            ) from None
+            file.flush()
+            if odd := unreadable_classes(file.name):
+                raise TypeError(
+                    "The state of the optimizer, the scheduler, the objective and each callback "
+                    f"must be tensors and plain values. With {odd[0]}, the run could not resume."
+                )
 
     def save_metrics(self, history: History) -> None:
         written("".join(f"{as_json(record)}\n" for record in history), self.path / METRICS)

@@ -17,7 +17,7 @@ from fastrobust.engine.network import repeated
 from fastrobust.engine.survey import forget_surveys
 from fastrobust.evaluation.request import Attacks
 from fastrobust.files import owning
-from fastrobust.models.weights import read
+from fastrobust.models.weights import fitted, read, savable
 from fastrobust.team import ALONE, Team, everyone, own_device
 from fastrobust.training.callbacks import Callback, Loss, Run, Warmup
 from fastrobust.training.epochs import Epochs, Saving
@@ -73,7 +73,8 @@ def _team(classifier: Classifier, device: torch.device) -> Team:
 
 
 def _result(folder: Folder, model: nn.Module, team: Team, verbose: bool) -> History:
-    model.load_state_dict(team.from_leader(lambda: read(folder.path)[0]))
+    weights = team.from_leader(lambda: read(folder.path)[0])
+    model.load_state_dict(fitted(model, weights, folder.path))
     if verbose:
         print(f"The run in {folder.path} is finished. Its weights are loaded.", flush=True)
     return folder.index["history"]
@@ -161,6 +162,8 @@ def train(
     classifier = classifier.local() if distributed else classifier
     module, verbose = classifier.module, verbose and team.leads
     forget_surveys(classifier)
+    if path:
+        savable(module)
     precision = state.resolve_precision(precision, device)
     with ExitStack() as stack:
         team.from_leader(lambda: stack.enter_context(owning(path)))
@@ -194,11 +197,14 @@ def train(
             others |= {"precision": precision, "clip_norm": clip_norm, "clip_value": clip_value}
             named = scheduler if scheduler is None or isinstance(scheduler, str) else stepper
             settings = run_settings(run, feed, named, callbacks, keeper.attacks, **others)
-            team.check_agreed(settings, "training run")
+            team.check_agreed(settings.binding, "training run")
             stored = team.from_leader(lambda: folder.open(settings) if folder else None)
             if folder and folder.finished:
                 return _result(folder, module, team, verbose)
-            team.follow([*module.parameters(), *module.buffers(), *keeper.average.values])
+            owners = [module, *[objective] * isinstance(objective, nn.Module)]
+            held = (t for owner in owners for t in (*owner.parameters(), *owner.buffers()))  # type: ignore[union-attr]
+            stepped = (weight for group in built.param_groups for weight in group["params"])
+            team.follow([*dict.fromkeys([*held, *stepped]), *keeper.average.values])
         if verbose:
             choices = Choices(scheduler, augment, keep, device, precision, seed, team.size)
             callbacks.append(Progress(describe(run, feed, callbacks, choices)))
@@ -211,9 +217,8 @@ def train(
         loop = Epochs(run, objective, feed, update, keeper, stepper, per_update, callbacks, saving)
         if stored:
             loop.load_state_dict(stored)
-        elif saving:
-            loop.save()
-            saving.folder.check_saved()
+        else:
+            team.from_leader(loop.save)
         loop.run_all()
         team.gather(None)  # So that the result is on disk when any process returns.
     return run.history

@@ -1,19 +1,43 @@
 """What makes two training runs the same one, for resuming and among processes."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from fastrobust.attacks.configured import Adversary, threats_of
-from fastrobust.engine.classifier import Classifier
+from torch import nn
+
+from fastrobust.attacks.configured import Adversary, Configured, threats_of
 from fastrobust.evaluation.request import placeless, text_of
 from fastrobust.files import digest
 from fastrobust.objectives.base import Objective
+from fastrobust.threats import Threat
 from fastrobust.training.callbacks import Callback, Run
 from fastrobust.training.feed import Feed
 
-_GEOMETRY = "kernel_size", "stride", "padding", "dilation", "groups", "p", "momentum"
+Named = Iterator[tuple[str, Any]]
+
+_DEPTH = 4
+_CLOCK = 1e9  # A larger float is a time, and no setting.
+_MOVING = "params", "lr", "last_epoch", "_step_count", "_last_lr", "optimizer", "T_cur", "T_i"
+
+
+class Settings(NamedTuple):
+    """Plain values by name. Only names that two runs both have are compared.
+
+    Attributes:
+        binding: A difference is refused.
+        incidental: Whole numbers, flags and text in the user's own code. Each may as well be a
+            counter or a path, so a difference is only warned of.
+    """
+
+    binding: dict[str, Any]
+    incidental: dict[str, Any]
+
+
+class _Text(str):
+    """Of one of this library's values, or of a user's threat."""
 
 
 def _is_plain(value: Any) -> bool:
@@ -22,59 +46,93 @@ def _is_plain(value: Any) -> bool:
     return value is None or isinstance(value, bool | int | float | str)
 
 
-def _plain(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if _is_plain(value)}
+def _text(value: Objective | Adversary) -> _Text:
+    if not isinstance(value, Objective):
+        return _Text(text_of(value))
+    attacks = [attack for _, term in value.terms for attack in term.attacks]
+    parts = dict.fromkeys(t for a in attacks for t in (text_of(a), *map(text_of, threats_of(a))))
+    return _Text("; ".join([placeless(repr(value)), *parts]))
 
 
-def _function(function: Any) -> Any:
-    """A name, with the numbers that it was given. Its code may be edited, as a script's may."""
-    if _is_plain(function):
-        return function
-    if isinstance(function, partial):
-        given = dict(enumerate(function.args)) | function.keywords
-        return f"{_function(function.func)} {_plain(given)}"  # type: ignore[arg-type]
-    if inspect.isfunction(function):
-        numbers = _plain(inspect.getclosurevars(function).nonlocals)
-        constants = [c for c in function.__code__.co_consts if isinstance(c, float)]
-        return f"{function.__name__} {numbers or ''} {constants or ''}".strip()
-    return placeless(getattr(function, "__name__", repr(function)))
+def _members(value: Any, used: Sequence[str] | None) -> tuple[Mapping[Any, Any], Any]:
+    """What a value holds, and the attribute names that count further in."""
+    if isinstance(value, partial):
+        return {"": value.func, **dict(enumerate(value.args)), **value.keywords}, None
+    if inspect.isfunction(value):
+        code, found = value.__code__, inspect.getclosurevars(value)
+        defaults = {k: p.default for k, p in inspect.signature(value).parameters.items()}
+        numbers = [c for c in code.co_consts if isinstance(c, int | float)]
+        constants = {"floats": [c for c in numbers if isinstance(c, float)], "numbers": numbers}
+        return {
+            **found.globals,
+            **found.nonlocals,
+            **defaults,
+            **constants,
+        }, code.co_names + code.co_consts
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value)), used
+    if inspect.ismodule(value) or inspect.isclass(value):
+        return {}, None
+    members = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+    return {k: v for k, v in members.items() if used is None or k in used}, used
 
 
-def _objective(objective: Any) -> Any:
-    if not isinstance(objective, Objective):
-        return _function(objective)
-    attacks = [attack for _, term in objective.terms for attack in term.attacks]
-    threats = dict.fromkeys(text_of(threat) for attack in attacks for threat in threats_of(attack))
-    return [placeless(repr(objective)), *dict.fromkeys(map(text_of, attacks)), *threats]
+def _inside(name: str, value: Any, depth: int = _DEPTH, used: Any = None) -> Named:
+    """The plain values that a user's function or object holds, with dotted names."""
+    if isinstance(value, Objective | Configured | Threat) and not inspect.isclass(value):
+        yield name, _text(value)
+    elif _is_plain(value):
+        yield name, value
+    elif depth:
+        members, used = _members(value, used)
+        for key, member in members.items():
+            if not str(key).startswith("_"):
+                yield from _inside(f"{name}.{key}", member, depth - 1, used)
 
 
-def _chosen(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
-    """The constructor's arguments that are not its defaults, which a later PyTorch may add to."""
-    parameters = inspect.signature(kind).parameters
-    given = {name: values.get(name, p.default) for name, p in parameters.items()}
-    given = {k: sorted(v) if isinstance(v, Mapping) else v for k, v in given.items()}
-    return {
-        k: v for k, v in _plain(given).items() if v != parameters[k].default and k != "last_epoch"
-    }
+def _binds(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_binds, value))
+    return isinstance(value, _Text) or (isinstance(value, float) and abs(value) < _CLOCK)
 
 
-def _scheduler(scheduler: Any) -> Any:
-    inner = [*map(_scheduler, getattr(scheduler, "_schedulers", ()))]
-    inner += map(_function, getattr(scheduler, "lr_lambdas", ()))
-    return [type(scheduler).__name__, _chosen(type(scheduler), vars(scheduler)), *inner]
+def _name(value: Any) -> Any:
+    return value if _is_plain(value) else getattr(value, "__name__", type(value).__name__)
 
 
-def _architecture(classifier: Classifier) -> str:
-    module = classifier.module
-    layers = (
-        f"{type(m).__name__} {_plain({k: vars(m).get(k) for k in _GEOMETRY})}"
-        for m in module.modules()
-    )
-    shapes = (
-        f"{k} {tuple(getattr(t, 'shape', ()))} {getattr(t, 'dtype', '')}"
-        for k, t in module.state_dict().items()
-    )
-    return f"{type(module).__name__} {digest(*layers, *shapes)[:12]}"
+def _schedule(name: str, scheduler: Any) -> Named:
+    yield name, _name(scheduler)
+    for key, value in getattr(scheduler, "__dict__", {}).items():
+        if key == "_schedulers":
+            for number, inner in enumerate(value):
+                yield from _schedule(f"{name}.{number}", inner)
+        elif key not in _MOVING:
+            yield from _inside(
+                f"{name}.{key}", sorted(value) if isinstance(value, Mapping) else value
+            )
+
+
+def _optimizer(optimizer: Any) -> Named:
+    yield "optimizer", [_name(optimizer), *(len(g["params"]) for g in optimizer.param_groups)]
+    for number, group in enumerate(optimizer.param_groups):
+        cycled = ("momentum", "betas") * ("max_momentum" in group)
+        chosen = group | {"initial_lr": float(group.get("initial_lr", group["lr"]))}
+        for key in chosen.keys() - {*_MOVING, *cycled}:
+            yield from _inside(f"optimizer.{number}.{key}", chosen[key], 0)
+
+
+def _architecture(model: nn.Module) -> Named:
+    stored, constants = model.state_dict().items(), defaultdict[str, list](list)
+    shapes = (f"{name} {tuple(t.shape)} {t.dtype}" for name, t in stored if hasattr(t, "shape"))
+    yield "architecture", f"{_name(model)} {digest(*map(_name, model.modules()), *shapes)[:12]}"
+    for layer in model.modules():
+        for key, value in vars(layer).items():
+            if isinstance(value, float) or key in getattr(layer, "__constants__", ()):
+                constants[f"architecture.{_name(layer)}.{key}"] += [value] * _is_plain(value)
+    for key, values in constants.items():
+        yield key, values if len(values) < 4 else digest(repr(values))[:12]
+    frozen = [name for name, weight in model.named_parameters() if not weight.requires_grad]
+    yield "frozen", frozen + [name for name, layer in model.named_modules() if not layer.training]
 
 
 def run_settings(
@@ -84,38 +142,31 @@ def run_settings(
     callbacks: Sequence[Callback],
     validation_threats: Mapping[str, Adversary],
     **others: Any,
-) -> dict[str, Any]:
-    """Plain values. The first weights are not among them: each launch may draw new ones."""
-    classifier, optimizer = feed.source.classifier, run.optimizer
-    groups = [
-        [
-            float(group.get("initial_lr", group["lr"])),
-            group.get("weight_decay"),
-            len(group["params"]),
-        ]
-        for group in optimizer.param_groups
-    ]
-    frozen = [name for name, p in classifier.module.named_parameters() if not p.requires_grad]
+) -> Settings:
+    """The first weights are not among them, since each launch may draw new ones."""
+    classifier, objective = feed.source.classifier, run.objective
+    statistics = classifier.mean, classifier.std
     described = {k: v for callback in callbacks for k, v in callback.describe(run).items()}
-    return {
-        "architecture": _architecture(classifier),
-        "normalisation": [
-            None if t is None else t.tolist() for t in (classifier.mean, classifier.std)
-        ],
-        "frozen weights": frozen,
+    binding = {
+        **dict(_architecture(classifier.module)),
+        "normalisation": [None if t is None else t.tolist() for t in statistics],
         "data": feed.source.summary(),
         "validation": None if feed.held_out is None else feed.held_out.summary(),
         "validation_threats": {name: text_of(a) for name, a in validation_threats.items()},
-        "objective": _objective(run.objective),
+        "objective": _text(objective) if isinstance(objective, Objective) else _name(objective),
         "epochs": run.epochs,
         "batch_size": feed.batch_size,
         "accumulate": feed.accumulate,
-        "optimizer": [
-            type(optimizer).__name__,
-            _chosen(type(optimizer), optimizer.defaults),
-            *groups,
-        ],
-        "scheduler": scheduler if _is_plain(scheduler) else _scheduler(scheduler),
+        "updates in an epoch": len(feed),
+        **dict(sorted(_optimizer(run.optimizer))),
+        **dict(_schedule("scheduler", scheduler)),
         "callbacks": {name: placeless(text) for name, text in described.items()},
-        **{name: _function(value) for name, value in others.items()},
+        **{name: _name(value) for name, value in others.items()},
     }
+    code = {"objective": objective, **others} | {f"callbacks.{_name(c)}": c for c in callbacks}
+    own = dict(pair for name, value in code.items() for pair in _inside(name, value))
+    own = {name: value for name, value in own.items() if name not in binding}
+    return Settings(
+        binding | {name: value for name, value in own.items() if _binds(value)},
+        {name: value for name, value in own.items() if not _binds(value)},
+    )

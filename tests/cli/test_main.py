@@ -57,6 +57,13 @@ def test_a_sweep_becomes_a_table(run, tmp_path):
     assert [row["linf"]["runs"] for row in cells.values()] == [2, 2]
     run("report", f"50% & λ=0={folders[0]}", f"VR={folders[2]}", "--out", "table.tex")
     assert r"50\% \& $\lambda$=0 & 1 &" in (tmp_path / "table.tex").read_text()
+    assert run("report", *folders, folders[0] + "/") == run("report", *folders)
+    assert "differ in their callbacks and objective" in run("report", "all=runs/*", fails=True)
+    assert "Move that folder" in run(
+        "train", "atvr-cifar10", *SMALL, *QUICK, "lam=0", "seed=0", "limit=3", fails=True
+    )
+    (tmp_path / folders[1] / "evaluation" / "report.json").unlink()
+    assert f"no evaluation yet: {tmp_path / folders[1]}." in run("report", *folders, fails=True)
     assert "<html" in run("report", folders[0], "--format", "html")
     again = json.loads(run("train", "atvr-cifar10", *SMALL, *QUICK, "seed=1", "lam=1/4", "--json"))
     assert again == results[3]

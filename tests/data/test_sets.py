@@ -65,7 +65,15 @@ def test_a_folder_keeps_its_labels_across_splits_and_ignores_litter(tmp_path):
 
 def test_folders_named_by_numbers_are_those_labels(tmp_path):
     write_folder(tmp_path, ["10", "2", "0"])
-    assert [label for _, label in fr.data.load(tmp_path, "test")] == [0, 10, 2]
+    assert [label for _, label in fr.data.load(tmp_path, "test")] == [0, 2, 10]
+
+
+def test_a_limit_takes_every_class_and_missing_folders_are_warned_of(tmp_path):
+    write_folder(tmp_path, "aaabbb")
+    model = nn.Sequential(nn.Flatten(), nn.Linear(120, 3))
+    assert [label for _, label in fr.data.load(tmp_path)][:2] == [0, 1]
+    with pytest.warns(UserWarning, match="2 class folders and the model 3"):
+        fr.evaluate(model, fr.data.load(tmp_path), {})
 
 
 def test_image_files_stream_into_training_whatever_their_size_and_mode(tmp_path):

@@ -33,6 +33,10 @@ def test_accelerate_is_the_model_in_eval_mode_without_weight_gradients(data, bac
         torch.testing.assert_close((first, got), (want[0][0], want), rtol=1e-3, atol=1e-4)
         model.zero_grad()
         model.module.conv1.weight.data *= -1
+    with fr.accelerate(model) as fast, torch.no_grad():
+        model.module.conv1.weight.neg_()
+        with pytest.raises(RuntimeError, match="have changed"):
+            fast(batches[0])
     with pytest.raises(RuntimeError, match="only inside"):
         fast(batches[0])
 

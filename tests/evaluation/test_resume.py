@@ -170,3 +170,15 @@ def test_anything_else_is_refused_and_the_folder_stays_intact(case, tmp_path):
         with pytest.raises(ValueError, match=message):
             run(changed, tmp_path, **{"threats": threats} | options)
     assert contents(tmp_path) == before
+
+
+SIZE = 0.0
+
+
+def test_a_foreign_attack_is_told_by_the_global_numbers_that_it_reads(tmp_path, monkeypatch):
+    attack = fr.Attack(lambda model, x, y: (x + SIZE).clamp(0, 1), fr.Linf(0.1))
+    model, data = torch.nn.Linear(3, 2), (torch.rand(4, 3), torch.arange(4) % 2)
+    fr.evaluate(model, data, attack, out=tmp_path)
+    monkeypatch.setitem(globals(), "SIZE", 0.1)
+    with pytest.raises(ValueError, match="other code or settings"):
+        fr.evaluate(model, data, attack, out=tmp_path)

@@ -1,6 +1,8 @@
 import argparse
 import re
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -66,7 +68,15 @@ LAYOUTS = {
             m, (r"^layer(\d)", r"module.block\1.layer"), ("downsample", "convShortcut")
         ),
     ),
-    "REx": (small_resnet, lambda m: {"current_model": renamed(m, *REX), "epoch": 3}),
+    "REx": (
+        small_resnet,
+        lambda m: {
+            "current_model": renamed(m, *REX),
+            "loss": np.float64(1),
+            "all": np.ones(2),
+            "args": argparse.Namespace(),
+        },
+    ),
     "PreAct": (wide, lambda m: renamed(m, ("downsample", "shortcut.0"), REX[1])),
     "compiled": (small_resnet, lambda m: renamed(m, ("^", "_orig_mod."))),
     "Lightning": (small_resnet, lambda m: {"state_dict": renamed(m, ("^", "model."))}),
@@ -123,7 +133,7 @@ def cut(save):
         (lambda path: path.write_text("\n<!DOCTYPE html><title>Sign in</title>"), "HTML page"),
         (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1"), "LFS"),
         (lambda path: torch.save({"state_dict": Trap()}, path), "could run code"),
-        (lambda path: torch.save({"args": argparse.Namespace()}, path), "could run code"),
+        (lambda path: torch.save({"args": Path()}, path), "could run code"),
         (lambda path: torch.save({"weights": {}, "epoch": 1}, path), "no state dict"),
         (
             lambda path: fr.models.save(fr.models.ResNet((1, 1), width=16, classes=5), path),

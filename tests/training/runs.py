@@ -117,7 +117,7 @@ SHARED = {
 
 def shared_run(name, model):
     objective, options = SHARED[name]()
-    usual = {"epochs": 2, "batch_size": 9, "lr": 0.02, "augment": "flip", "validation": 0.2}
+    usual = {"epochs": 2, "batch_size": 10, "lr": 0.02, "augment": "flip", "validation": 0.2}
     history = fr.train(model, data(), objective, **usual, **options, seed=0, verbose=False)
     return model.state_dict(), [record["loss"] for record in history]
 
@@ -181,6 +181,11 @@ def member(out):
         train(network(), lr=0.1 * (1 + rank))
     except ValueError as error:
         found["refusal"] = str(error)
+    try:
+        spoilt = [(x * torch.nan if n == 3 else x, y) for n, (x, y) in enumerate(dataset)]
+        fr.train(network(), spoilt, fr.Clean(), epochs=1, verbose=False)
+    except ValueError as error:
+        found["spoilt"] = str(error)
     if not rank:  # As scripts do.
         fr.team.PATIENCE = 0.2
         found["alone"] = len(evaluate(limit=5).correct)

@@ -3,6 +3,8 @@ import random
 import signal
 import subprocess
 import sys
+import time
+from argparse import Namespace
 from pathlib import Path
 
 import numpy as np
@@ -50,6 +52,21 @@ def one_cycle(optimizer):
     return lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=15)
 
 
+def numpy_schedule(optimizer):
+    return lr_scheduler.LambdaLR(optimizer, lambda epoch: 1 if not epoch else np.cos(epoch) ** 2)
+
+
+class Thaw(fr.Callback):
+    def before_epoch(self, run):
+        if run.epoch == 2:
+            self.on_resume(run)
+            run.model[1].eval().requires_grad_(False)
+
+    def on_resume(self, run):
+        if run.epoch >= 2:
+            run.optimizer.add_param_group({"params": run.model[0].parameters()})
+
+
 def loader():
     dataset = torch.utils.data.TensorDataset(*runs.data())
     return DataLoader(dataset, 8, shuffle=True, generator=torch.Generator().manual_seed(2))
@@ -95,6 +112,19 @@ CASES = {
     ),
     "random transforms": (lambda: (runs.Jittered(), atvr(), {"scheduler": one_cycle}), 7),
     "own function": (lambda: (runs.data(), mixup, {"accumulate": 2, "epochs": 4}), 7),
+    "NumPy's numbers": (lambda: (runs.data(), atvr(), {"scheduler": numpy_schedule}), 7),
+    "thawing": (
+        lambda: (
+            runs.data(),
+            atvr(),
+            {
+                "callbacks": [Thaw()],
+                "optimizer": lambda w: torch.optim.SGD(w[2:], 0.1, 0.9),
+                "scheduler": lambda o: lr_scheduler.StepLR(o, 1),
+            },
+        ),
+        7,
+    ),
     "own loader": (lambda: (loader(), atvr(), {}), 5),
     "own callback": (lambda: (runs.data(), atvr(), {"callbacks": [Switch()]}), 5),
 }
@@ -159,7 +189,7 @@ def test_a_run_of_format_1_still_resumes(tmp_path):
         runs.stored_run(model := network(), tmp_path, steps := Steps(), Stop(6))
     assert steps.seen == [6]
     torch.testing.assert_close(model.state_dict(), torch.load(tmp_path / "checkpoint.pt")["model"])
-    assert len(runs.stored_run(model, tmp_path)) == index["settings"]["epochs"]
+    assert len(runs.stored_run(model, tmp_path)) == index["binding"]["epochs"]
 
 
 @pytest.mark.parametrize(
@@ -187,10 +217,78 @@ def test_another_run_is_refused_and_the_first_stays_intact(change, named, tmp_pa
 
     with pytest.raises(KeyboardInterrupt):
         run(callbacks=[Stop(1)])
+    for unfinished in (tmp_path, tmp_path / "checkpoint.pt"):
+        with pytest.raises(ValueError, match="unfinished run"):
+            fr.models.load(network(), unfinished)
     before = {path: path.read_bytes() for path in tmp_path.glob("[!.]*")}
     with pytest.raises(ValueError, match=f"holds another run(.|\n)*  {named}"):
         run(**change)
     assert {path: path.read_bytes() for path in tmp_path.glob("[!.]*")} == before
+
+
+LAM = 0.1
+
+
+class Scaled(nn.Module):
+    def __init__(self, lam):
+        super().__init__()
+        self.lam = lam
+
+    def forward(self, model, x, y):
+        return self.lam * nn.functional.cross_entropy(model(x), y)
+
+
+def through(inner):
+    return lambda model, x, y: inner(model, x, y)
+
+
+def reading(options):
+    return lambda model, x, y: Scaled(options.lam)(model, x, y)
+
+
+SWEEPS = {
+    "global": lambda lam: {"objective": lambda model, x, y: Scaled(LAM)(model, x, y)},
+    "default": lambda lam: {"objective": lambda model, x, y, lam=lam: Scaled(lam)(model, x, y)},
+    "module": lambda lam: {"objective": Scaled(lam)},
+    "closure": lambda lam: {"objective": through(fr.AT(fr.Linf(lam), steps=2))},
+    "argparse": lambda lam: {"objective": reading(Namespace(lam=lam, job=time.time()))},
+    "phase": lambda lam: {
+        "scheduler": lambda o: lr_scheduler.OneCycleLR(o, 0.1, 99, pct_start=lam)
+    },
+    "group": lambda lam: {"optimizer": lambda w: torch.optim.SGD([{"params": w, "momentum": lam}])},
+    "callback": lambda lam: {"callbacks": [Stop(lam)]},
+    "activation": lambda lam: {"model": network().append(nn.Softplus(lam))},
+}
+
+
+@pytest.mark.parametrize("name", SWEEPS)
+def test_a_sweep_in_ones_own_code_never_gets_another_points_result(name, tmp_path, monkeypatch):
+    def run(lam):
+        monkeypatch.setitem(globals(), "LAM", lam)
+        options = {"model": network(), "objective": fr.Clean()} | SWEEPS[name](lam)
+        return fr.train(data=runs.data(), epochs=1, out=tmp_path, verbose=False, **options)
+
+    assert run(0.1) == run(0.1)
+    with pytest.raises(ValueError, match="holds another run"):
+        run(0.2)
+
+
+def test_a_clock_or_a_data_sets_own_noise_is_no_other_run_and_a_counter_is_a_warning(tmp_path):
+    class Noisy(runs.Jittered):
+        def __getitem__(self, n):
+            return self.x[n] * np.random.default_rng().random(dtype=np.float32), self.y[n]
+
+    def run(job):
+        began = time.time()
+
+        def loss(model, x, y):
+            return Scaled(bool(began and job))(model, x, y)
+
+        return fr.train(network(), Noisy(), loss, epochs=1, out=tmp_path, verbose=False)
+
+    first = run(1)
+    with pytest.warns(UserWarning, match="objective.job: 1, and now 2"):
+        assert run(2) == first
 
 
 @pytest.mark.parametrize(

@@ -78,3 +78,7 @@ def test_each_of_101_samples_is_attacked_once(team):
 
 def test_processes_with_other_settings_are_refused(team):
     assert all("differ in their optimizer" in found["refusal"] for found in team[1:])
+
+
+def test_a_bad_sample_in_one_process_stops_both(team):
+    assert all("NaN" in found["spoilt"] for found in team[1:])
