@@ -2,14 +2,14 @@
 
 import hashlib
 import os
+import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
 import torch
-from filelock import FileLock, Timeout
 from torch import Tensor
 
 
@@ -49,19 +49,20 @@ def digest(*parts: Tensor | str) -> str:
 @contextmanager
 def owning(folder: Path | None) -> Iterator[None]:
     """Wait until no other process has the folder. The system frees the lock of one that dies."""
-    if folder is None:
+    if folder is None or sys.platform == "win32":
         yield
         return
+    import fcntl
+
     if folder.is_file():
         raise ValueError(f"out must be a folder, but {folder} is a file.")
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock")
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        warnings.warn(f"Another process is writing to {folder}. Waiting for it.", stacklevel=2)
-        lock.acquire()
-    try:
+    with (folder / ".lock").open("a") as file, ExitStack() as stack:
+        with suppress(OSError):  # Some clusters' file systems have no locks.
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                warnings.warn(f"Another process is writing to {folder}. Waiting.", stacklevel=2)
+                fcntl.flock(file, fcntl.LOCK_EX)
+            stack.callback(fcntl.flock, file, fcntl.LOCK_UN)  # A loader's workers share the file.
         yield
-    finally:
-        lock.release()

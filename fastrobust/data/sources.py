@@ -202,28 +202,26 @@ class Source:
     def first_image(self) -> Tensor:
         return next(self.read([self.positions[:1]]))[0]
 
+    def _steady(self) -> list[Tensor]:
+        """Some images and labels, but not those that have randomness of their own."""
+        spread = self.positions[:: -(-len(self) // 256)].split(16)
+
+        def fields() -> list[list[Tensor]]:
+            with torch.random.fork_rng([]):
+                batches = [*map(_split, self._loaded(spread, 0))]
+            return [[*map(inputs.as_tensor, field)] for field in zip(*batches, strict=True)]
+
+        pairs = zip(fields(), fields(), strict=True)
+        return [t for first, second in pairs if digest(*first) == digest(*second) for t in first]
+
     def summary(self) -> str:
         """Tells data apart: tensors by all their values, and a data set by 256 of its samples."""
         if isinstance(self.store, tuple):
             parts = [self.store[0], self.store[1]]
-        elif isinstance(self.store, loading.IterableDataset):
-            parts = []
         else:
-            spread = self.positions[:: -(-len(self) // 256)].split(16)
-            with torch.random.fork_rng([]):
-                first, second = (
-                    [*zip(*map(_split, self._loaded(spread, 0)), strict=True)] for _ in "12"
-                )
-            # Images or labels with randomness of their own tell nothing.
-            fields = ([inputs.as_tensor(t) for t in field] for field in (*first, *second))
-            images, labels, *again = fields
-            steady = (
-                a for a, b in zip((images, labels), again, strict=True) if digest(*a) == digest(*b)
-            )
-            parts = [tensor for field in steady for tensor in field]
-        if isinstance(
-            sampler := getattr(self.loader, "sampler", None), loading.WeightedRandomSampler
-        ):
+            parts = [] if isinstance(self.store, loading.IterableDataset) else self._steady()
+        sampler = getattr(self.loader, "sampler", None)
+        if isinstance(sampler, loading.WeightedRandomSampler):
             parts.append(sampler.weights)
         return f"{len(self)} samples {digest(self.positions, *parts)[:12]}"
 

@@ -82,7 +82,7 @@ def project(z: Tensor, x: Tensor, threat: _Ball) -> Tensor:
 
 
 def topk(scores: Tensor, k: int) -> Tensor:
-    """The k-th largest magnitude in each sample of a batch, found without sorting. Past the end, 0."""
+    """The k-th largest magnitude in each sample of a batch, or 0 past its end. It does not sort."""
     run = _opaque_topk if torch.compiler.is_compiling() else _topk
     return run(scores.detach().flatten(1), _counts(k, scores))
 

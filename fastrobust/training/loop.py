@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from fastrobust.checks import check_amount, check_count, suggest
 from fastrobust.engine import state
@@ -70,6 +71,13 @@ def _checked_callbacks(callbacks: Sequence[Callback]) -> list[Callback]:
 def _team(classifier: Classifier, device: torch.device) -> Team:
     parallel = classifier.parallel
     return everyone(device) if parallel is None else Team.of(device, parallel.process_group)
+
+
+def _learnt(model: nn.Module, objective: Loss, optimizer: Optimizer) -> list[Tensor]:
+    owners = [owner for owner in (model, objective) if isinstance(owner, nn.Module)]
+    held = (t for owner in owners for t in (*owner.parameters(), *owner.buffers()))
+    stepped = (weight for group in optimizer.param_groups for weight in group["params"])
+    return list(dict.fromkeys([*held, *stepped]))
 
 
 def _result(folder: Folder, model: nn.Module, team: Team, verbose: bool) -> History:
@@ -149,12 +157,10 @@ def train(
     epochs, callbacks = check_count("epochs", epochs), _checked_callbacks(callbacks)
     if not callable(objective) or isinstance(objective, type):
         raise TypeError(f"Expected an objective such as AT(Linf(8 / 255)), but got {objective!r}.")
-    if (
-        checkpoint_every is not None
-        and check_count("checkpoint_every", checkpoint_every)
-        and out is None
-    ):
-        raise ValueError("checkpoint_every needs a folder to write to. Pass out= too.")
+    if checkpoint_every is not None:
+        check_count("checkpoint_every", checkpoint_every)
+        if out is None:
+            raise ValueError("checkpoint_every needs a folder to write to. Pass out= too.")
     intervals = check_amount("save_seconds", save_seconds), checkpoint_every
     classifier, path = as_classifier(model), None if out is None else Path(out).expanduser()
     device = place(model, device)
@@ -188,23 +194,16 @@ def train(
         keeper, stored = Keeper(run, feed, watch, precision, seed, team), None
         update = Updater(classifier, team, precision, clip_norm, clip_value)
         if folder or team.size > 1:
-            others: dict[str, Any] = {
-                "augment": augment,
-                "keep": keep,
-                "average": average,
-                "seed": seed,
-            }
-            others |= {"precision": precision, "clip_norm": clip_norm, "clip_value": clip_value}
+            others: dict[str, Any] = {"augment": augment, "keep": keep, "average": average}
+            others |= {"clip_norm": clip_norm, "clip_value": clip_value}
+            others |= {"precision": precision, "seed": seed}
             named = scheduler if scheduler is None or isinstance(scheduler, str) else stepper
             settings = run_settings(run, feed, named, callbacks, keeper.attacks, **others)
             team.check_agreed(settings.binding, "training run")
             stored = team.from_leader(lambda: folder.open(settings) if folder else None)
             if folder and folder.finished:
                 return _result(folder, module, team, verbose)
-            owners = [module, *[objective] * isinstance(objective, nn.Module)]
-            held = (t for owner in owners for t in (*owner.parameters(), *owner.buffers()))  # type: ignore[union-attr]
-            stepped = (weight for group in built.param_groups for weight in group["params"])
-            team.follow([*dict.fromkeys([*held, *stepped]), *keeper.average.values])
+            team.follow([*_learnt(module, objective, built), *keeper.average.values])
         if verbose:
             choices = Choices(scheduler, augment, keep, device, precision, seed, team.size)
             callbacks.append(Progress(describe(run, feed, callbacks, choices)))

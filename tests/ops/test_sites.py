@@ -52,7 +52,7 @@ def run(operation, device, *args):
     return [t.cpu().double() for t in got], list(operation.twin(*doubled(args)))
 
 
-@pytest.mark.parametrize("pixels", [0.1, 0.5, 6])
+@pytest.mark.parametrize("pixels", [0.1, 0.5, 2.5, 6])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_warp_and_its_gradient_match_grid_sample(build, shape, pixels):
     x, grad = saturated(*shape), torch.randn(shape)

@@ -4,7 +4,9 @@ import signal
 import subprocess
 import sys
 import time
+import warnings
 from argparse import Namespace
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +18,7 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
 import fastrobust as fr
+from fastrobust.files import owning
 from tests.training import runs
 from tests.training.runs import BALLS, Stop, network
 
@@ -328,3 +331,10 @@ def test_a_nan_keeps_the_last_good_checkpoint(tmp_path):
     runs.train(resumed := network(), out=tmp_path)
     runs.train(unbroken := network())
     same(resumed, unbroken)
+
+
+def test_a_second_process_waits_for_the_first(tmp_path):
+    with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor() as pool, owning(tmp_path):
+        second = pool.submit(lambda: owning(tmp_path).__enter__())
+        assert not wait([second], timeout=0.3).done
+    assert second.done()
