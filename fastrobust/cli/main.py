@@ -65,7 +65,7 @@ def train(
     with redirect_stdout(sys.stderr):
         history, report = runs.train(settings, out)
     result = {"out": out, "history": history, "report": report and report.data()}
-    _show(as_json(result) if json_ else f"{report or ''}\nSaved in {out}".lstrip())
+    _show(as_json(result) if json_ else f"{report}\n" * bool(report) + f"Saved in {out}")
 
 
 @app.command()
