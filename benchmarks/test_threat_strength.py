@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -88,18 +89,38 @@ def test_against_a_transcription(note, load, kind, eps, name):
     ids=lambda value: value if isinstance(value, str) else f"{type(value).__name__}-{value.eps}",
 )
 def test_ten_times_the_budget(note, load, monkeypatch, name, threat):
-    model, x, y = load(name, 100)
+    note(partial(usual_and_longer, monkeypatch, *load(name, 100), threat))
+
+
+SMALLER_BOUNDS = {
+    "elastic": 0.2,
+    "jpeg_linf": 0.08,
+    "jpeg_l1": 8,
+    "wasserstein_0.007": 0.003,
+    "lpips_alexnet": 0.08,
+}
+
+
+@pytest.mark.parametrize("kind", SMALLER_BOUNDS)
+def test_ten_times_for_the_others(note, load, monkeypatch, kind):
+    model, x, y = load("resnet32-linf", 32)
+    threat = PAPER_BOUNDS[kind] or fr.LPIPS(0.5, features=alexnet(x.device))
+    note(
+        partial(
+            usual_and_longer, monkeypatch, model, x, y, replace(threat, eps=SMALLER_BOUNDS[kind])
+        )
+    )
+
+
+def usual_and_longer(monkeypatch, model, x, y, threat):
     ascent = fast._Suite.ascent
 
     def longer(suite, goal, steps, random_start=True):
         return ascent(suite, goal, 10 * steps, random_start)
 
-    def both():
-        usual = evaluated(model, x, y, threat)
-        monkeypatch.setattr(fast._Suite, "ascent", longer)
-        return {"evaluate": usual, "ten times the steps": evaluated(model, x, y, threat)}
-
-    note(both)
+    usual = evaluated(model, x, y, threat)
+    monkeypatch.setattr(fast._Suite, "ascent", longer)
+    return {"evaluate": usual, "ten times the steps": evaluated(model, x, y, threat)}
 
 
 def at_random(threat, x):

@@ -10,8 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
@@ -50,6 +48,8 @@ def _uncompiled(name: str) -> str:
 
 def save(model: nn.Module, path: str | os.PathLike) -> None:
     """Write the bare network's state dict, with a `Classifier`'s mean and std as metadata."""
+    import safetensors.torch  # Here, so that attacks run in an environment that has only torch.
+
     stored = savable((classifier := as_classifier(model)).module)
     weights = {name: t.to("cpu", copy=True).contiguous() for name, t in stored.items()}
     metadata = {"format": "pt", "fastrobust": str(VERSION)}
@@ -90,6 +90,8 @@ def read_torch_file(path: Path) -> Any:
 
 def read(path: str | os.PathLike) -> tuple[Weights, dict[str, Any]]:
     """A file's tensors by name, and the normalisation that it stores."""
+    import safetensors
+
     path = Path(path)
     inside = path / "model.safetensors"
     if (path / "checkpoint.pt").exists() and not inside.exists():

@@ -83,6 +83,32 @@ def test_a_dead_gradient_is_reported_and_a_radius_of_zero_is_no_attack(threat):
         assert fr.pgd(model, x, y * 0, threat, steps=2).isfinite().all()
 
 
+@each()
+def test_one_images_nan_gradient_spares_the_others(threat):
+    model, x, y = problem(4)
+
+    def spoil(self, z):
+        if z.requires_grad and len(z) == 4:
+            z.register_hook(lambda grad: grad.index_fill(0, torch.tensor(0), torch.nan))
+        return self.net(z)
+
+    threat = replace(threat, features=FEATURES) if isinstance(threat, fr.LPIPS) else threat
+    attack = fr.PGD(threat, steps=3, keep="last")
+    got, want = (found(net, x, y, attack) for net in (Function(spoil, net=model), model))
+    assert got.moved.tolist() == [False, True, True, True]
+    assert allows(threat, model, got.parameter[:, 0], x).all()
+    assert got.image.isfinite().all()
+    torch.testing.assert_close(got.image[1:], want.image[1:])
+
+
+@each("stadv", "recolor", "jpeg_l1", "lpips")
+def test_a_random_model_is_recognised_and_broken(threat):
+    model, x, y = problem(4)
+    noisy = Function(lambda self, z: self.net(z + 0.01 * torch.randn_like(z)), net=model)
+    with pytest.warns(UserWarning, match="random in eval mode"):
+        assert fr.evaluate(noisy, (x, y), replace(threat, eps=2 * threat.eps)).union == 0
+
+
 @each("stadv", "recolor")
 @pytest.mark.parametrize("rule", ["adam", "step"])
 def test_the_fused_lanes_move_as_a_threats_own_methods_would(threat, rule):
