@@ -201,6 +201,8 @@ def doctor(json_: Json = False) -> None:
 def main() -> None:
     """Bad input ends in one message. FASTROBUST_DEBUG=1 shows its traceback."""
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         app(prog_name="fastrobust")
     except (ValueError, TypeError, OSError, ImportError, FloatingPointError) as error:
