@@ -4,7 +4,6 @@ Nothing here uses fastrobust's search. Both take the same steps of the same size
 """
 
 import copy
-import itertools
 
 import torch
 from torch import nn
@@ -44,12 +43,19 @@ def paper_search(model, x, y, eps, size, steps):
 
 
 def conv_norm_pairs(model):
-    """The names of each convolution and the BatchNorm that is registered right after it."""
-    leaves = [(name, m) for name, m in model.named_modules() if not list(m.children())]
+    """The names of each convolution and of the BatchNorm that alone reads its output."""
+    if not any(isinstance(m, nn.BatchNorm2d) for m in model.modules()):
+        return []
+
+    def is_a(node, kind):
+        return node.op == "call_module" and isinstance(model.get_submodule(node.target), kind)
+
     return [
-        (conv, norm)
-        for (conv, first), (norm, second) in itertools.pairwise(leaves)
-        if isinstance(first, nn.Conv2d) and isinstance(second, nn.BatchNorm2d)
+        (node.args[0].target, node.target)
+        for node in torch.fx.symbolic_trace(model).graph.nodes
+        if is_a(node, nn.BatchNorm2d)
+        and is_a(node.args[0], nn.Conv2d)
+        and len(node.args[0].users) == 1
     ]
 
 

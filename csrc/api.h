@@ -9,8 +9,11 @@
 #include <cstdint>
 #include <cstring>
 #include <limits>
+#include <memory>
 #include <stdexcept>
 #include <string>
+#include <type_traits>
+#include <utility>
 #include <vector>
 
 namespace fastrobust {
@@ -31,21 +34,57 @@ struct Balls {
 // describe the tensors that this call reads and writes, whichever the direction.
 struct Geometry {
   int in_c, out_c, kernel_h, kernel_w, stride, pad_h, pad_w;
-  bool transposed, winograd;
+  bool transposed;
+  int tile;  // The side of a Winograd tile on the convolution's output, or 0 for direct products.
 };
 
-struct Conv {
-  Geometry g;
-  const float *x, *packed, *bias, *addend, *gate;  // The last three may be null.
-  float* out;
-  bool relu;
+struct Sides {
   int batch, in_h, in_w, out_h, out_w;
 };
 
-struct Pointwise {
-  const float *x, *scale, *bias, *addend, *gate;  // All but x may be null.
-  float* out;
+using Half = std::uint16_t;  // A bfloat16.
+
+// Where a layer's result goes, and what happens to it on the way. All but `out` may be null.
+// `open` stands for a gate, and `signs` records one, with a bit for each value.
+template <class T>
+struct Output {
+  const T *addend, *gate;
+  const std::uint8_t* open;
+  T* out;
+  std::uint8_t* signs;
   bool relu;
+};
+
+// Weights in PyTorch's layout, and a factor for each of the layer's outputs, which may be null.
+struct Weights {
+  Geometry g;
+  const float *values, *scale;
+};
+
+struct Conv : Weights, Sides {
+  const float *x, *packed, *bias;  // Weights that are not `packed` are read as they are.
+  Output<float> to;
+};
+
+template <class T>
+struct Pool : Sides {
+  Geometry g;
+  const T* x;
+  std::uint8_t* choices;  // Which tap of each window holds its maximum.
+  Output<T> to;
+};
+
+template <class T>
+struct Pointwise {
+  const T* x;
+  const float *scale, *bias, *addend_scale;  // Each may be null.
+  Output<T> to;
+  Index pixels, channels;
+};
+
+// Two tensors of one shape, and a centre for each channel of each.
+struct Moments {
+  const float *first, *second, *first_centre, *second_centre;
   Index pixels, channels;
 };
 
@@ -60,12 +99,18 @@ struct Kernels {
   void (*topk)(const float* scores, const std::int32_t* k, float* out, Index rows, Index width,
                int threads);
   void (*pair)(const float* h, float* distance, float* grad, Index rows, Index width, int threads);
+  void (*odds)(const float* logits, const Index* anchor, float sign, float* out, Index rows, Index width);
   void (*plane)(const float* z, const float* normal, const float* gap, std::int32_t norm, float* move,
                 float* length, Index rows, Index normals, Index width, int threads);
   Index (*packed_size)(Geometry);
-  void (*pack)(Geometry, const float* weight, const float* scale, float* packed, int threads);
+  void (*pack)(Weights, float* packed, int threads);
   void (*conv)(Conv, int threads);
-  void (*pointwise)(Pointwise, int threads);
+  void (*weight_gradient)(Conv, const float* grad, float* out, int threads);
+  void (*pool)(Pool<float>, int threads);
+  void (*pool_half)(Pool<Half>, int threads);
+  void (*pointwise)(Pointwise<float>, int threads);
+  void (*pointwise_half)(Pointwise<Half>, int threads);
+  void (*moments)(Moments, double* out, int threads);
   Sites sites;
 };
 

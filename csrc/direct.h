@@ -44,23 +44,6 @@ Index direct_size(const Geometry& g) {
   return last.weights + last.depth * round_up(g.out_c, kLanes);
 }
 
-// Reads scaled weights from PyTorch's layout, a vector of output channels at a time.
-struct Weights {
-  Geometry g;
-  const float *values, *scale;
-
-  FR_INLINE Vec operator()(int first_out, int in, int tap) const {
-    const Index taps = g.kernel_h * g.kernel_w;
-    const Index in_stride = g.transposed ? g.out_c * taps : taps;
-    const Index out_stride = g.transposed ? taps : g.in_c * taps;
-    const int n = in < g.in_c ? std::min(kLanes, g.out_c - first_out) : 0;
-    float lanes[kLanes] = {};
-    for (int i = 0; i < n; ++i) lanes[i] = values[(first_out + i) * out_stride + in * in_stride + tap];
-    if (!scale || !n) return load(lanes);
-    return load(lanes) * (g.transposed ? splat(scale[in]) : load(scale + first_out, n));
-  }
-};
-
 void pack_direct(const Weights& weights, float* packed, int threads) {
   const Geometry& g = weights.g;
   const int panel = panel_width(g.out_c);
@@ -69,13 +52,21 @@ void pack_direct(const Weights& weights, float* packed, int threads) {
     for (int first = 0; first < g.out_c; first += panel) {
       float* const to = packed + p.weights + first * p.depth;
       std::fill(to + Index(p.y.taps) * p.x.taps * g.in_c * panel, to + p.depth * panel, 0.f);
-      for (int in = 0; in < g.in_c; ++in)
-        for (int v = 0; v < panel; v += kLanes)
+      for (int v = 0; v < panel; v += kLanes) {
+        int in = 0;
+        if (g.kernel_h * g.kernel_w == 1 && !g.transposed && first + v + kLanes <= g.out_c)
+          for (Vec columns[4]; in + 4 <= g.in_c; in += 4) {
+            load_columns(weights.values + Index(first + v) * g.in_c + in, g.in_c, columns);
+            FR_UNROLL for (int i = 0; i < 4; ++i)
+              store(to + Index(in + i) * panel + v, columns[i] * weight_scale(weights, first + v, in, kLanes));
+          }
+        for (; in < g.in_c; ++in)
           for (int r = 0; r < p.y.taps; ++r)
             for (int s = 0; s < p.x.taps; ++s) {
               const int tap = (p.y.first_tap + r * p.y.out_step) * g.kernel_w + p.x.first_tap + s * p.x.out_step;
-              store(to + (Index(r * p.x.taps + s) * g.in_c + in) * panel + v, weights(first + v, in, tap));
+              store(to + (Index(r * p.x.taps + s) * g.in_c + in) * panel + v, read_tap(weights, first + v, in, tap));
             }
+      }
     }
   }
 }
@@ -116,7 +107,7 @@ FR_INLINE bool gather_runs(const Conv& c, const Phase& p, Index image, int i, in
 
 constexpr Index kDirectRows = 96;
 
-void direct_task(const Conv& c, const Phase& p, Partition::Task task) {
+void direct_task(const Conv c, const Phase& p, Partition::Task task) {
   const int panel = panel_width(c.g.out_c), height = p.y.outputs(c.out_h), width = p.x.outputs(c.out_w);
   float *const a = scratch(kDirectRows * (p.depth + panel) + p.depth + kLanes);
   float *const products = a + kDirectRows * p.depth, *const spare = products + kDirectRows * panel;
@@ -137,17 +128,16 @@ void direct_task(const Conv& c, const Phase& p, Partition::Task task) {
   };
   Lookahead images;
   if (p.depth) images.add(c.x, line(task.first_row + task.rows), line(task.first_row + 2 * task.rows));
-  for (const float* tensor : {c.addend, c.gate, (const float*)c.out})
+  for (const float* tensor : {c.to.addend, c.to.gate, (const float*)c.to.out})
     if (p.x.out_step == 1) images.add(tensor, pixels[0] * c.g.out_c, (pixels[task.rows - 1] + 1) * c.g.out_c);
   images.pace(task.rows * p.depth * c.g.out_c);
 
-  const Epilogue finish{c.addend, c.gate, c.out, c.relu};
   for (Index first = task.first_panel * panel; first < task.end_panel * panel; first += panel) {
-    multiply(a, c.packed + p.weights + first * p.depth, products, task.rows, p.depth, panel, images);
+    multiply(a, c.packed + p.weights + first * p.depth, products, task.rows, p.depth, panel, false, images);
     for (Index t = 0; t < task.rows; ++t)
       sweep(std::min<Index>(panel, c.g.out_c - first), [&](Index v, Index n) FR_LAMBDA {
         const Vec bias = c.bias ? load(c.bias + first + v, n) : Vec{};
-        finish(load(products + t * panel + v) + bias, pixels[t] * c.g.out_c + first + v, n);
+        finish(c.to, load(products + t * panel + v) + bias, pixels[t] * c.g.out_c + first + v, n);
       });
   }
 }

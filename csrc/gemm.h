@@ -7,8 +7,8 @@ constexpr int kLine = 16;  // Floats in a cache line.
 constexpr int kGroup = 12;
 constexpr int kWidestPanel = kRegisters / 8;  // In vectors; six rows of them fill the registers.
 
-FR_INLINE Index a_row(Index row, Index depth) { return row / kGroup * kGroup * depth + row % kGroup * kLine; }
-FR_INLINE Index a_column(Index k) { return k / kLine * kGroup * kLine + k % kLine; }
+FR_INLINE Index a_row(std::size_t row, Index depth) { return row / kGroup * kGroup * depth + row % kGroup * kLine; }
+FR_INLINE Index a_column(std::size_t k) { return k / kLine * kGroup * kLine + k % kLine; }
 
 // The widest panel, in floats, that divides the output channels once they are padded to vectors.
 constexpr int panel_width(int channels) {
@@ -50,53 +50,77 @@ class Lookahead {
 template <int kVectors>
 constexpr int kTileRows = kRegisters == 32 && kVectors <= 2 || kVectors == 1 ? 12 : 6;
 
-template <int kVectors>
-FR_INLINE void multiply_tile(const float* a, const float* b, float* c, Index depth, bool accumulate,
-                             Lookahead& weights, Lookahead& images) {
-  constexpr int kRows = kTileRows<kVectors>, kWidth = kVectors * kLanes;
-  Vec tile[kRows][kVectors];
-  FR_UNROLL for (int r = 0; r < kRows; ++r)
-    FR_UNROLL for (int v = 0; v < kVectors; ++v)
-      tile[r][v] = accumulate ? load(c + r * kWidth + v * kLanes) : Vec{};
-  for (Index line = 0; line < depth; line += kLine, a += kGroup * kLine) {
-    weights.advance();
-    images.advance();
-    FR_UNROLL for (int r = 0; r < kRows; ++r) __builtin_prefetch(a + (2 * kGroup + r) * kLine);
-    _Pragma("GCC unroll 2") for (int k = 0; k < kLine; ++k, b += kWidth) {
-      Vec column[kVectors];
-      FR_UNROLL for (int v = 0; v < kVectors; ++v) column[v] = load(b + v * kLanes);
-      FR_UNROLL for (int r = 0; r < kRows; ++r) {
-        const Vec value = splat(a[r * kLine + k]);
-        FR_UNROLL for (int v = 0; v < kVectors; ++v) tile[r][v] += value * column[v];
-      }
+// A part of C that stays in registers.
+template <int kRows, int kVectors>
+struct Block {
+  static constexpr int kWidth = kVectors * kLanes;
+  Vec sums[kRows][kVectors];
+
+  template <class F>
+  FR_INLINE void each(F f) {
+    FR_UNROLL for (int r = 0; r < kRows; ++r)
+      FR_UNROLL for (int v = 0; v < kVectors; ++v) f(sums[r][v], r, v * kLanes);
+  }
+
+  FR_INLINE explicit Block(const float* c = nullptr, bool accumulate = false) {
+    each([&](Vec& sum, int r, int v) FR_LAMBDA { sum = accumulate ? load(c + r * kWidth + v) : Vec{}; });
+  }
+
+  // Adds the product of a column of A, whose floats are `stride` apart, and a row of B.
+  FR_INLINE void add(const float* a, Index stride, const float* b) {
+    Vec row[kVectors];
+    FR_UNROLL for (int v = 0; v < kVectors; ++v) row[v] = load(b + v * kLanes);
+    FR_UNROLL for (int r = 0; r < kRows; ++r) {
+      const Vec value = splat(a[r * stride]);
+      FR_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] += value * row[v];
     }
   }
-  FR_UNROLL for (int r = 0; r < kRows; ++r)
-    FR_UNROLL for (int v = 0; v < kVectors; ++v) store(c + r * kWidth + v * kLanes, tile[r][v]);
+
+  FR_INLINE void save(float* c, Index stride = kWidth) {
+    each([&](Vec& sum, int r, int v) FR_LAMBDA { store(c + r * stride + v, sum); });
+  }
+};
+
+// Calls f with a panel's number of vectors, as a type.
+template <class F>
+FR_INLINE void with_vectors(int panel, F f) {
+  if (panel == kWidestPanel * kLanes) return f(std::integral_constant<int, kWidestPanel>{});
+  if (panel == 2 * kLanes) return f(std::integral_constant<int, 2>{});
+  f(std::integral_constant<int, 1>{});
 }
 
-// B is taken in slabs that stay in the first-level cache while the next one is fetched.
-template <int kVectors>
-__attribute__((noinline)) void multiply_panel(const float* a, const float* b, float* c, Index rows, Index depth,
-                                              Lookahead& images) {
+// One slab of a product, `slab` of A's `depth` columns. It requests the slab of B that follows.
+template <int kVectors, bool kAccumulate>
+__attribute__((noinline)) void multiply_slab(const float* a, const float* b, float* c, Index rows, Index depth,
+                                             Index slab, Lookahead& images) {
   constexpr int kRows = kTileRows<kVectors>, kWidth = kVectors * kLanes;
-  constexpr Index kSlab = 4096 / kWidth;
-  for (Index k = 0; k < std::max<Index>(depth, 1); k += kSlab) {
-    const Index slab = std::min(kSlab, depth - k);
-    Lookahead weights;
-    weights.add(b, (k + slab) * kWidth, (k + 2 * slab) * kWidth);
-    weights.pace(rows * slab * kWidth);
-    for (Index row = 0; row < rows; row += kRows)
-      multiply_tile<kVectors>(a + a_row(row, depth) + a_column(k), b + k * kWidth, c + row * kWidth,
-                              slab, k > 0, weights, images);
+  const float *const end = b + slab * kWidth, *next = end;
+  const int pace = slab > 2 * kLine ? unsigned(kWidth * kRows) / unsigned(rows) + 1 : 0;  // In lines, for each line of A.
+  for (Index row = 0; row < rows; row += kRows, c += kRows * kWidth) {
+    Block<kRows, kVectors> block(c, kAccumulate);
+    const float *column = a + a_row(row, depth), *weights = b;
+    do {
+      for (Index i = 0; i < pace; ++i, next += kLine) __builtin_prefetch(next, 0, 2);
+      images.advance();
+      FR_UNROLL for (int r = 0; r < kRows; ++r) __builtin_prefetch(column + (2 * kGroup + r) * kLine);
+      _Pragma("GCC unroll 4") for (int k = 0; k < kLine; ++k, weights += kWidth) block.add(column + k, kLine, weights);
+      column += kGroup * kLine;
+    } while (weights < end);
+    block.save(c);
   }
 }
 
 // `depth` is a multiple of kLine, and A and C have room for `rows` rounded up to kGroup.
-void multiply(const float* a, const float* b, float* c, Index rows, Index depth, int panel, Lookahead& images) {
-  if (panel == kWidestPanel * kLanes) return multiply_panel<kWidestPanel>(a, b, c, rows, depth, images);
-  if (panel == 2 * kLanes) return multiply_panel<2>(a, b, c, rows, depth, images);
-  multiply_panel<1>(a, b, c, rows, depth, images);
+// B is taken in slabs that stay in the first-level cache.
+FR_INLINE void multiply(const float* a, const float* b, float* c, Index rows, Index depth, int panel,
+                        bool accumulate, Lookahead& images) {
+  if (!depth) std::fill(c, c + rows * panel, 0.f);
+  with_vectors(panel, [&](auto vectors) FR_LAMBDA {
+    constexpr Index kWidth = vectors * kLanes, kSlab = 4096 / kWidth;
+    for (Index k = 0; k < depth; k += kSlab)
+      (accumulate || k ? multiply_slab<vectors, true> : multiply_slab<vectors, false>)(
+          a + a_column(k), b + k * kWidth, c, rows, depth, std::min(kSlab, depth - k), images);
+  });
 }
 
 // Divides `rows` rows and `panels` panels into tasks of at most `limit` rows. Panels are shared

@@ -1,5 +1,5 @@
 // The Python module. It includes no torch header, so one build serves every version of torch:
-// tensors arrive as addresses, with 0 for an absent one.
+// it asks a tensor for its address, and takes None as null.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -16,6 +16,13 @@ struct Address {
   template <class T>
   operator T*() const { return reinterpret_cast<T*>(value); }
 };
+
+using To = std::tuple<Address, Address, Address, Address, Address, bool>;  // The fields of Output.
+
+template <class T>
+Output<T> output(const To& to) {
+  return std::apply([](auto... fields) { return Output<T>{fields...}; }, to);
+}
 
 // The builds that this CPU can run, the fastest first.
 std::vector<const Kernels*> available() {
@@ -48,10 +55,11 @@ void run_sites(Sites sites, const std::string& name, const py::args& arguments) 
 
 template <>
 struct py::detail::type_caster<Address> {
-  PYBIND11_TYPE_CASTER(Address, const_name("int"));
+  PYBIND11_TYPE_CASTER(Address, const_name("Tensor"));
 
   bool load(handle source, bool) {
-    value.value = source.cast<std::uintptr_t>();
+    static const handle method = PyUnicode_InternFromString("data_ptr");
+    value.value = source.is_none() ? 0 : source.attr(method)().cast<std::uintptr_t>();
     return true;
   }
 };
@@ -66,7 +74,8 @@ PYBIND11_MODULE(_fastrobust_C, m) {
   m.attr("ON_HOST") = cuda::kOnHost;
   m.def("cuda_sites", [](const std::string& name, const py::args& args) { run_sites(cuda::launch, name, args); });
 #endif
-  py::class_<Geometry>(m, "Geometry").def(py::init<int, int, int, int, int, int, int, bool, bool>());
+  py::class_<Geometry>(m, "Geometry").def(py::init<int, int, int, int, int, int, int, bool, int>());
+  py::class_<Sides>(m, "Sides").def(py::init<int, int, int, int, int>());
   py::class_<Kernels>(m, "Kernels")
       .def_readonly("name", &Kernels::name)
       .def("sites", [](K isa, const std::string& name, const py::args& args) { run_sites(isa.sites, name, args); })
@@ -91,6 +100,10 @@ PYBIND11_MODULE(_fastrobust_C, m) {
              isa.pair(h, distance, grad, rows, width, threads);
            },
            unlocked)
+      .def("odds",
+           [](K isa, A logits, A anchor, float sign, A out, Index rows, Index width, int) {
+             isa.odds(logits, anchor, sign, out, rows, width);
+           })
       .def("plane",
            [](K isa, A z, A normal, A gap, int norm, A move, A length, Index rows, Index normals, Index width,
               int threads) { isa.plane(z, normal, gap, norm, move, length, rows, normals, width, threads); },
@@ -98,17 +111,34 @@ PYBIND11_MODULE(_fastrobust_C, m) {
       .def("packed_size", [](K isa, Geometry g) { return isa.packed_size(g); })
       .def("pack",
            [](K isa, Geometry g, A weight, A scale, A packed, int threads) {
-             isa.pack(g, weight, scale, packed, threads);
+             isa.pack({g, weight, scale}, packed, threads);
            },
            unlocked)
       .def("conv",
-           [](K isa, Geometry g, A x, A packed, A bias, A addend, A gate, A out, bool relu, int batch, int in_h,
-              int in_w, int out_h, int out_w, int threads) {
-             isa.conv({g, x, packed, bias, addend, gate, out, relu, batch, in_h, in_w, out_h, out_w}, threads);
+           [](K isa, Geometry g, Sides sides, A weight, A scale, A packed, A x, A bias, To to, int threads) {
+             isa.conv({{g, weight, scale}, sides, x, packed, bias, output<float>(to)}, threads);
+           },
+           unlocked)
+      .def("weight_gradient",
+           [](K isa, Geometry g, Sides sides, A x, A grad, A out, int threads) {
+             isa.weight_gradient({{g}, sides, x}, grad, out, threads);
+           },
+           unlocked)
+      .def("pool",
+           [](K isa, bool half, Geometry g, Sides sides, A x, A choices, To to, int threads) {
+             if (half) isa.pool_half({sides, g, x, choices, output<Half>(to)}, threads);
+             else isa.pool({sides, g, x, choices, output<float>(to)}, threads);
            },
            unlocked)
       .def("pointwise",
-           [](K isa, A x, A scale, A bias, A addend, A gate, A out, bool relu, Index pixels, Index channels,
-              int threads) { isa.pointwise({x, scale, bias, addend, gate, out, relu, pixels, channels}, threads); },
+           [](K isa, bool half, A x, A scale, A bias, A addend_scale, To to, Index pixels, Index channels, int threads) {
+             if (half) isa.pointwise_half({x, scale, bias, addend_scale, output<Half>(to), pixels, channels}, threads);
+             else isa.pointwise({x, scale, bias, addend_scale, output<float>(to), pixels, channels}, threads);
+           },
+           unlocked)
+      .def("moments",
+           [](K isa, A first, A second, A first_centre, A second_centre, A out, Index pixels, Index channels, int threads) {
+             isa.moments({first, second, first_centre, second_centre, pixels, channels}, out, threads);
+           },
            unlocked);
 }

@@ -1,14 +1,12 @@
 // Winograd's minimal filtering for three taps, along one axis (Lavin and Gray, 2016).
 //
 // A tile reads kInputs pixels, starting kStep further on than the tile before, makes kPoints
-// products and gives kOutputs pixels. Each point's product uses one of six transformed weights.
-
-constexpr int kFilters = 6;
+// products and gives kOutputs pixels. Each point's product uses one of kFilters transformed weights.
 
 // Stride 1: F(4, 3), at the points 0, +-1, +-2 and infinity. 6 products instead of 12.
 // The input gradient is the same on flipped taps.
 struct Unstrided {
-  static constexpr int kInputs = 6, kStep = 4, kPoints = 6, kOutputs = 4;
+  static constexpr int kInputs = 6, kStep = 4, kPoints = 6, kOutputs = 4, kFilters = 6;
 
   static constexpr int filter(int point) { return point; }
   static int origin(int pad, bool transposed) { return transposed ? pad - 2 : -pad; }
@@ -43,12 +41,36 @@ struct Unstrided {
   }
 };
 
+// The same for images too small to fill those tiles: F(2, 3), at 0, +-1 and infinity. 4 instead of 6.
+struct Small : Unstrided {
+  static constexpr int kInputs = 4, kStep = 2, kPoints = 4, kOutputs = 2, kFilters = 4;
+
+  static FR_INLINE void weights(Vec a, Vec b, Vec c, Vec* u) {
+    u[0] = a;
+    u[1] = (a + c + b) * 0.5f;
+    u[2] = (a + c - b) * 0.5f;
+    u[3] = c;
+  }
+
+  static FR_INLINE void inputs(const Vec* d, Vec* v) {
+    v[0] = d[0] - d[2];
+    v[1] = d[2] + d[1];
+    v[2] = d[2] - d[1];
+    v[3] = d[3] - d[1];
+  }
+
+  static FR_INLINE void outputs(const Vec* m, Vec* y) {
+    y[0] = m[0] + m[1] + m[2];
+    y[1] = m[1] - m[2] + m[3];
+  }
+};
+
 // Stride 2 with padding 1: the outer taps meet only odd pixels, and make an F(4, 2) at the points
 // 0, +-1, 2 and infinity. The middle tap meets the even ones directly. 9 products instead of 12.
 template <bool kTransposed>
 struct Strided {
   static constexpr int kInputs = kTransposed ? 5 : 9, kStep = kTransposed ? 4 : 8;
-  static constexpr int kPoints = 9, kOutputs = kTransposed ? 8 : 4;
+  static constexpr int kPoints = 9, kOutputs = kTransposed ? 8 : 4, kFilters = 6;
 
   static constexpr int filter(int point) { return point < 5 ? point : 5; }
   static int origin(int, bool) { return kTransposed ? 0 : -1; }

@@ -63,15 +63,18 @@ FR_INLINE Vec gather(const float* from, IVec at) {
 #endif
 }
 
-FR_INLINE bool any(IVec mask) {
+FR_INLINE unsigned bits(IVec mask) {
 #if FR_X86_LANES == 16
   return _mm512_movepi32_mask((__m512i)mask);
 #elif FR_X86_LANES == 8
   return _mm256_movemask_ps((__m256)mask);
 #else
+  mask &= IVec{1, 2, 4, 8};
   return mask[0] | mask[1] | mask[2] | mask[3];
 #endif
 }
+
+FR_INLINE bool any(IVec mask) { return bits(mask); }
 
 FR_INLINE Vec sqrt(Vec v) {
   for (int i = 0; i < kLanes; ++i) v[i] = __builtin_sqrtf(v[i]);

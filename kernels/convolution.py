@@ -135,6 +135,7 @@ def conv(
     gate: Tensor | None = None,
     relu: bool = False,
     size: tuple[int, ...] | None = None,
+    signs: None = None,
 ) -> Tensor:
     shape = torch.Size(filter.output_shape(x, size))
     if conv_method(x, filter) is None or max(x.numel(), shape.numel()) > MAX_ELEMENTS:

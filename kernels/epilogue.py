@@ -87,6 +87,8 @@ def pointwise(
     addend: Tensor | None = None,
     gate: Tensor | None = None,
     relu: bool = False,
+    signs: None = None,
+    reuse: bool = False,
 ) -> Tensor:
     if x.dtype == torch.float64 or x.numel() > MAX_ELEMENTS:
         return NotImplemented

@@ -14,6 +14,7 @@ from fastrobust.kernels.cuda import (
     warp_gradient,
 )
 from fastrobust.kernels.epilogue import pointwise
+from fastrobust.kernels.odds import log_odds_ascent
 from fastrobust.kernels.plane import to_plane
 from fastrobust.kernels.rows import pair_ascent, step, topk
 from fastrobust.kernels.start import random_start
@@ -24,6 +25,7 @@ __all__ = [
     "corner_step",
     "flow_step",
     "lattice_step",
+    "log_odds_ascent",
     "pair_ascent",
     "pointwise",
     "random_start",

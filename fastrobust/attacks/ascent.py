@@ -1,7 +1,7 @@
 """The one search loop. It runs any mix of jobs as lanes of one batch, a network pass per step."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastrobust.attacks.job import Found, Job
 from fastrobust.attacks.lagrangian import SurfaceLanes
-from fastrobust.attacks.lanes import Lanes, LpLanes, Rule, lp_table
+from fastrobust.attacks.lanes import Lanes, LpLanes, Rule, lp_table, part
 from fastrobust.attacks.rendered import FlowLanes, LatticeLanes, Rendered, ThreatLanes
 from fastrobust.engine.rewrite import Forward
 from fastrobust.engine.tape import Pass, Tape
@@ -57,7 +57,7 @@ def tables(jobs: Sequence[Job], width: int) -> list[Tensor]:
 
 @dataclass
 class _Run:
-    """A job under way, in `rows` of its lanes."""
+    """A job under way, in `rows` of its lanes. `slopes` are what their moves returned."""
 
     job: Job
     lanes: Lanes
@@ -67,6 +67,7 @@ class _Run:
     moved: Tensor
     score: Tensor | None = None
     found: Found | None = None
+    slopes: list[Tensor] = field(default_factory=list)
 
     def _by_sample(self, values: Tensor) -> Tensor:
         return values[self.rows].detach().unflatten(0, (self.job.goal.lanes, -1)).transpose(0, 1)
@@ -105,6 +106,8 @@ class _Run:
 
     def finish(self) -> None:
         assert self.found
+        if self.slopes:
+            self.moved = torch.cat(self.slopes).view(-1, len(self.y)).any(0)
         unseen = self.job.iterates == self.job.steps
         found = self._here(self.found.score, self.found.success) if unseen else self.found
         parameter = self.lanes.allowed(found.parameter)
@@ -151,7 +154,7 @@ def _observe(
     spans: list[Tensor | range] = []
     for run in runs:
         goal, span = run.job.goal, run.lanes.candidates * (run.rows.stop - run.rows.start)
-        values = outputs[goal.layer][first : first + span]
+        values = part(outputs[goal.layer], first, first + span)
         chosen = run.observe(step, values)
         values = values if chosen is None else values[chosen]
         moving = step < run.job.steps
@@ -197,7 +200,8 @@ def ascend(
         latest = tape.forward(_join([lanes.render(count) for lanes, count in blocks.items()]))
         ascents, rows = _observe(step, live, layers, latest)
         if moving := [run for run in live if step < run.job.steps]:
-            grads = tape.gradient(latest, ascents, rows).split(list(blocks.values()))
+            whole = tape.gradient(latest, ascents, rows)
+            grads = whole.split(list(blocks.values())) if len(blocks) > 1 else [whole]
             scores = {run.lanes: run.score for run in moving}
             moved = {
                 lanes: lanes.move(step, grad, scores[lanes])
@@ -205,9 +209,9 @@ def ascend(
                 if lanes in scores
             }
             for run in moving:
-                run.moved = run.moved | moved[run.lanes][run.rows].view(-1, len(run.y)).any(0)
+                run.slopes.append(part(moved[run.lanes], run.rows.start, run.rows.stop))
         del latest  # Its memory serves the next pass.
         for run in live:
             if step + 1 == run.job.iterates:
                 run.finish()
-    return [part for run in runs for part in run.found or ()]
+    return [value for run in runs for value in run.found or ()]

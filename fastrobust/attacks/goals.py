@@ -16,8 +16,6 @@ from fastrobust.engine.state import autocast_dtype
 from fastrobust.engine.taps import Layer
 from fastrobust.ops import rows
 
-# Logits that span less than this leave softmax unable to tell the rivals apart.
-_FLAT_SPREAD, _SHARP_SPREAD = 0.05, 10.0
 _FLOAT32_SLACK = 1e-4  # Ten times the fast path's usual error.
 GIVEN = -1
 
@@ -111,15 +109,9 @@ class Misclassify:
     def ascent(self, logits: Tensor, y: Tensor, target: Tensor) -> Tensor:
         anchor = target if self._towards else y
         if self.loss == "ce":
-            low, high = logits.aminmax(dim=1, keepdim=True)
-            spread = (high - low).clamp(min=1e-30)
-            sharp = torch.where(
-                spread < _FLAT_SPREAD, (logits - low) / spread * _SHARP_SPREAD, logits
-            )
-            others = without_class(sharp, anchor).softmax(1)
-        else:
-            other = without_class(logits, anchor).argmax(1) if self.rival is None else target
-            others = torch.zeros_like(logits).scatter_(1, other[:, None], 1)
+            return rows.log_odds_ascent(logits, anchor, -1.0 if self._towards else 1.0)
+        other = without_class(logits, anchor).argmax(1) if self.rival is None else target
+        others = torch.zeros_like(logits).scatter_(1, other[:, None], 1)
         away = others.scatter_(1, anchor[:, None], -1)
         up = -away if self._towards else away
         if self.loss == "dlr":

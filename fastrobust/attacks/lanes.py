@@ -21,6 +21,11 @@ _CYCLE, _LEAP, _SETTLED = 10, 2.5, 0.3  # Steps; radii in a first step; the last
 _GOLDEN = (5**0.5 - 1) / 2
 
 
+def part(values: Tensor, start: int, stop: int) -> Tensor:
+    """A run of rows. Taking all of them, as a single job does at each step, costs nothing."""
+    return values[start:stop] if start or stop < values.shape[0] else values
+
+
 class Lanes(ABC):
     """One or more jobs under way.
 
@@ -34,7 +39,7 @@ class Lanes(ABC):
 
     def render(self, count: int) -> Tensor:
         """The images of the leading rows."""
-        return self.parameter[: count * self.candidates]
+        return part(self.parameter, 0, count * self.candidates)
 
     def keep(self, rows: Tensor) -> None:
         self.parameter, self.candidates = self.parameter.index_select(0, rows), 1
@@ -53,7 +58,7 @@ class Lanes(ABC):
 
     @abstractmethod
     def move(self, step: int, grad: Tensor, score: Tensor | None) -> Tensor:
-        """Step the leading rows along their images' gradient. Return whether each has one.
+        """Step the leading rows along their images' gradient. Return 0 for each that has none.
 
         Args:
             score: The goal's value for each sample, if the job `watches`.
@@ -132,14 +137,14 @@ class LpLanes(Lanes):
         table = table[:, :, None].expand(-1, -1, len(x)).flatten(1).contiguous()
         norm, start_radius, on_sphere = table[:3]
         radii, sizes, counts = table[3:].tensor_split(3)
-        start_radius, self._radii, self._sizes = (t * factor for t in (start_radius, radii, sizes))
-        self._x, self._norm, self._counts = x, norm.int(), counts.int()
+        start_radius, radii, sizes = (t * factor for t in (start_radius, radii, sizes))
+        self._x, self._norm = x.flatten(1), norm.int()
+        self._steps = list(zip(*(t.unbind() for t in (radii, sizes, counts.int())), strict=True))
         self.parameter = lp_start(x, self._norm, start_radius, start_noise(keys, on_sphere))
 
     def move(self, step: int, grad: Tensor, score: Tensor | None) -> Tensor:
-        n = len(grad)
-        z, x = self.parameter[:n].flatten(1), self._x.flatten(1)
-        radii, sizes, counts = self._radii[step, :n], self._sizes[step, :n], self._counts[step, :n]
-        z, peak = rows.step(z, x, grad.flatten(1), self._norm[:n], radii, sizes, counts)
-        self.parameter = z.view(grad.shape)
-        return peak > 0
+        count = grad.shape[0]
+        z, *numbers = (part(t, 0, count) for t in (self.parameter, self._norm, *self._steps[step]))
+        z, peak = rows.step(z.flatten(1), self._x, grad.flatten(1), *numbers)
+        self.parameter = z.view_as(grad)
+        return peak

@@ -1,5 +1,6 @@
 """Finds the runs of nodes that one fused layer can replace: convolution, BatchNorm, add, ReLU."""
 
+import operator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,27 +8,9 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional as F
 
+from fastrobust.engine import calls
 from fastrobust.engine.trace import Trace, is_add, is_call, is_relu
-
-_CONV = {
-    "input": None,
-    "weight": None,
-    "bias": None,
-    "stride": 1,
-    "padding": 0,
-    "dilation": 1,
-    "groups": 1,
-}
-_NORM = {
-    "input": None,
-    "running_mean": None,
-    "running_var": None,
-    "weight": None,
-    "bias": None,
-    "training": False,
-    "momentum": 0.1,
-    "eps": 1e-5,
-}
+from fastrobust.ops import layers
 
 
 @dataclass
@@ -37,6 +20,7 @@ class Chain:
     Attributes:
         conv: The arguments of a convolution or linear layer.
         norm: The arguments of a BatchNorm in eval mode.
+        window: A max-pool's, which is a chain by itself.
     """
 
     source: fx.Node
@@ -45,42 +29,50 @@ class Chain:
     norm: dict[str, Any] | None = None
     addend: fx.Node | None = None
     relu: bool = False
+    window: layers.Window | None = None
 
 
 def _arguments(node: fx.Node, defaults: dict[str, Any]) -> dict[str, Any] | None:
     """A call's arguments by name, if all but its input are stored tensors or constants."""
-    named = defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
+    named = calls.named(defaults, node.args, node.kwargs)
     computed: list[fx.Node] = []
     fx.map_arg([v for name, v in named.items() if name != "input"], computed.append)  # type: ignore[arg-type]
     return named if all(arg.op == "placeholder" for arg in computed) else None
 
 
-def _pair(value: Any) -> tuple[int, int]:
-    return (value, value) if isinstance(value, int) else (value[0], value[-1])
-
-
 def _conv(node: fx.Node, trace: Trace) -> dict[str, Any] | None:
-    if not is_call(node, (F.conv2d, F.linear)) or (conv := _arguments(node, _CONV)) is None:
+    if not is_call(node, (F.conv2d, F.linear)) or (conv := _arguments(node, calls.CONV)) is None:
         return None
     weight = trace.values[conv["weight"]]
     if weight.ndim != trace.values[node].ndim or weight.ndim not in (2, 4) or not weight.numel():
         return None
     if conv["bias"] is not None and trace.values[conv["bias"]].shape != weight.shape[:1]:
         return None
-    if conv["padding"] == "same":
-        reach = [
-            d * (k - 1) for d, k in zip(_pair(conv["dilation"]), weight.shape[2:], strict=True)
-        ]
-        if reach[0] % 2 or reach[1] % 2:
-            return None
-        conv["padding"] = reach[0] // 2, reach[1] // 2
-    elif conv["padding"] == "valid":
-        conv["padding"] = 0
-    return conv | {name: _pair(conv[name]) for name in ("stride", "padding", "dilation")}
+    geometry = calls.conv_geometry(conv, weight)
+    return geometry and {"weight": conv["weight"], "bias": conv["bias"], "geometry": geometry}
+
+
+def _subsampling(index: Any) -> layers.Window | None:
+    """``x[:, :, ::2, ::2]``, a shortcut without weights, is a max-pool over single pixels."""
+    step = getattr(index[-1], "step", None) if isinstance(index, tuple) and index else None
+    every, some = slice(None), slice(None, None, step)
+    fits = (
+        type(step) is int and step > 1 and index in ((every, every, some, some), (..., some, some))
+    )
+    return layers.Window((1, 1), (step, step), (0, 0)) if fits else None  # type: ignore[arg-type]
+
+
+def _window(node: fx.Node, x: Tensor) -> layers.Window | None:
+    window = None
+    if is_call(node, (operator.getitem,)):
+        window = _subsampling(node.args[1])
+    elif is_call(node, calls.POOLS) and len(node.all_input_nodes) == 1:
+        window = calls.window(calls.named(calls.POOL, node.args, node.kwargs))
+    return window if window and layers.pools(x, window) else None
 
 
 def _norm(node: fx.Node) -> dict[str, Any] | None:
-    if not is_call(node, (F.batch_norm,)) or (norm := _arguments(node, _NORM)) is None:
+    if not is_call(node, (F.batch_norm,)) or (norm := _arguments(node, calls.NORM)) is None:
         return None
     return None if norm["training"] else norm
 
@@ -103,6 +95,8 @@ def _chain(first: fx.Node, trace: Trace, taken: set[fx.Node]) -> Chain | None:
     source: Any = first.args[0] if first.args else first.kwargs.get("input")
     if not isinstance(source, fx.Node) or not _is_activation(trace.values.get(source)):
         return None
+    if window := _window(first, trace.values[source]):
+        return Chain(source, [first], window=window)
     chain = Chain(source)
 
     def following() -> fx.Node | None:

@@ -53,6 +53,8 @@ def _describe(site: Site, layer: FusedLayer, name: str, rows: int, like: torch.T
         ["BatchNorm"] * bool(chain.norm) + ["residual"] * bool(chain.addend) + ["ReLU"] * chain.relu
     )
     why = f"fuses {', '.join(parts)}" if parts else "nothing follows that can be fused"
+    if layer.window:
+        path, why = "max-pool kernel", "keeps a byte for each maximum"
     if layer.filter:
         x = layer.cast(like.new_empty(())).expand(rows, *site.input_shape[1:])
         path = conv_method(x, layer.filter) or "PyTorch, folded"

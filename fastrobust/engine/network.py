@@ -139,15 +139,14 @@ class Network:
         """How many images make a good pass.
 
         On a CPU, few keep activations in cache, but every pass reads all the weights again, so a
-        pass's widest layer is made about a third as large as the weights.
+        pass's widest layer is made half as large as the weights, from 8 to 16 MB.
         """
-        weights = sum(p.numel() for p in self.classifier.module.parameters())
-        values = max(weights // 3, 1 << 20) if x.device.type == "cpu" else _GPU_VALUES
+        values = min(max(self.facts.weights // 2, 1 << 21), 1 << 22) if x.is_cpu else _GPU_VALUES
         return max(values // self.facts.widest, 16)
 
     def chunks(self, x: Tensor, lanes: int) -> int:
         """Into how many parts to split a batch. Only a CPU gains by it."""
-        if not self.facts.independent or x.device.type != "cpu":
+        if not self.facts.independent or not x.is_cpu:
             return 1
         return min(-(-len(x) * lanes // self.capacity(x)), len(x))
 
@@ -174,7 +173,9 @@ class Network:
         count, device = len(samples[0]), samples[0].device
         if not (self.fast and self.fast[0].graphs) or key is None:
             forward = self.folded(samples[0])
-            split = (t.tensor_split(self.chunks(samples[0], lanes)) for t in samples)
+            if (chunks := self.chunks(samples[0], lanes)) == 1:
+                return search(forward, samples, shared)
+            split = (t.tensor_split(chunks) for t in samples)
             results = [search(forward, part, shared) for part in zip(*split, strict=True)]
             return [torch.cat(parts) for parts in zip(*results, strict=True)]
 

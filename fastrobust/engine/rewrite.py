@@ -30,9 +30,8 @@ class Site:
 
     def fold(self, values: dict[fx.Node, Any]) -> FusedLayer:
         conv, norm = (fx.map_arg(part, values.get) for part in (self.chain.conv, self.chain.norm))
-        return FusedLayer(
-            *_fold(conv, norm), self.chain.relu, self.masks_output, self.masks_input, self.relays
-        )
+        flags = self.chain.relu, self.masks_output, self.masks_input, self.relays
+        return FusedLayer(*_fold(conv, norm), self.chain.window, *flags)
 
 
 def _fold(conv: Any, norm: Any) -> tuple[Filter | None, Tensor | None, Tensor | None]:
@@ -46,8 +45,7 @@ def _fold(conv: Any, norm: Any) -> tuple[Filter | None, Tensor | None, Tensor | 
         )
     if not conv:
         return None, scale, bias
-    geometry = (conv[name] for name in ("stride", "padding", "dilation", "groups"))
-    return Filter(conv["weight"], scale, *geometry), None, bias
+    return Filter(conv["weight"], scale, *conv["geometry"]), None, bias
 
 
 def _run_layer(layers: list[FusedLayer], number: int, x: Tensor, addend: Tensor | None) -> Any:

@@ -24,6 +24,7 @@ class Survey:
     Attributes:
         output: The shape of one sample's logits.
         products: Multiplications in a forward pass of one sample, in the layers that are modules.
+        weights: How many values its parameters hold.
         widest: The most values that one such layer gives for one sample.
         independent: Whether a sample's output ignores the rest of its batch.
         random: Whether two passes over the same batch differ.
@@ -35,6 +36,7 @@ class Survey:
 
     output: tuple[int, ...]
     products: int
+    weights: int
     widest: int
     independent: bool
     random: bool
@@ -138,6 +140,7 @@ def _take(classifier: Classifier, x: Tensor, layers: Sequence[Layer]) -> Survey:
     return Survey(
         output=outputs[0].shape[1:],
         products=max(sum(size * depth for size, depth in costs), weights, images[0].numel()),
+        weights=weights,
         widest=max([images[0].numel(), *(size for size, _ in costs)]),
         independent=_same(logits(dimmed)[0], logits(changed)[0]),
         random=_is_random(classifier, images),

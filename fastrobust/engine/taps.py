@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -62,18 +62,20 @@ def _find(model: nn.Module, name: str) -> nn.Module:
     return modules[name]
 
 
-@contextmanager
-def uncompiled() -> Iterator[None]:
+def uncompiled() -> AbstractContextManager:
     """Run compiled submodules as written: they would miss new hooks, and recompile for probes."""
-    with ExitStack() as stack:
-        if "torch._dynamo" in sys.modules and not torch.compiler.is_compiling():
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        yield
+    if "torch._dynamo" in sys.modules and not torch.compiler.is_compiling():
+        return torch.compiler.set_stance("force_eager")
+    return nullcontext()
+
+
+def tapped(model: nn.Module, layers: Sequence[Layer]) -> AbstractContextManager[Taps]:
+    """Record these inner layers during forward passes; `collect` takes one pass's values."""
+    return _tapped(model, layers) if layers else nullcontext([])
 
 
 @contextmanager
-def tapped(model: nn.Module, layers: Sequence[Layer]) -> Iterator[Taps]:
-    """Record these inner layers during forward passes; `collect` takes one pass's values."""
+def _tapped(model: nn.Module, layers: Sequence[Layer]) -> Iterator[Taps]:
     taps: Taps = []
     with ExitStack() as stack:
         for number, layer in enumerate(layers):

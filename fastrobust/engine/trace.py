@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.nn import functional as F
 
+from fastrobust.engine.calls import RELUS
 from fastrobust.engine.capture import UnsupportedError
 
-_RELUS = {F.relu, F.relu_, torch.relu, torch.relu_, "relu", "relu_"}
+_RELUS = {*RELUS, "relu", "relu_"}
 _ADDS = {operator.add, operator.iadd, torch.add, "add", "add_"}
 
 

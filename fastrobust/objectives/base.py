@@ -3,6 +3,7 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from fastrobust.checks import check_amount, check_choice, check_count
 from fastrobust.engine import state
 from fastrobust.engine.classifier import Classifier
 from fastrobust.engine.inputs import Batch, hard
+from fastrobust.engine.intercept import on_kernels
 from fastrobust.engine.network import preferred_layout, searching
 from fastrobust.engine.survey import survey
 from fastrobust.engine.tape import predict
@@ -70,13 +72,16 @@ class Share(NamedTuple):
         return sums
 
 
-def _reader(classifier: Classifier, x: Tensor) -> Read:
+def _reader(classifier: Classifier, x: Tensor, widest: int) -> Read:
     layout, local, pending = preferred_layout(classifier, x), classifier.local(), [classifier]
 
     def read(images: Tensor, layer: Layer) -> Tensor:
         # DDP expects one pass before a backward pass. A second would overwrite the first's buffers.
         model = pending.pop() if pending and torch.is_grad_enabled() else local
-        values = model.read(images.to(memory_format=layout), layer)
+        images = images.to(memory_format=layout)
+        fit = layout == torch.channels_last
+        with on_kernels(model, images, widest) if fit else nullcontext():
+            values = model.read(images, layer)
         return values.to(torch.promote_types(values.dtype, torch.float32))
 
     return read
@@ -211,8 +216,9 @@ class Objective:
     ) -> Iterator[Views]:
         """Each active term's views of a batch, which starts at place `first` of a larger one."""
         # Every term's layer, so that a wrong name fails now and not when a warm-up ends.
-        survey(classifier, x, inner_layers([job for _, t in self.terms for job in t.searches]))
-        read, places = _reader(classifier, x), torch.arange(first, first + len(x), device="cpu")
+        layers = inner_layers([job for _, t in self.terms for job in t.searches])
+        read = _reader(classifier, x, survey(classifier, x, layers).widest)
+        places = torch.arange(first, first + len(x), device="cpu")
         terms, started = [term for _, term in self._active()], 0
         correct = _correct(classifier, x, y, seed) if any(t.only_correct for t in terms) else None
         kinds = itertools.groupby(terms, lambda t: (t.search_mode == "train", t.only_correct))

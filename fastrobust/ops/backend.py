@@ -72,7 +72,8 @@ def fast_module(device: torch.device) -> ModuleType | None:
     """The module that holds the fast operations for a device, if they are to be used."""
     if _backend == "reference":
         return None
-    module = _load(device.type) if device.type in _FAST_MODULES else None
+    kind = device.type
+    module = _load(kind) if kind in _FAST_MODULES else None
     if module is None and _backend == "fast":
         raise FallbackError(f"There are no fast kernels for {device.type} in this installation.")
     return module
@@ -95,7 +96,8 @@ class Fused(Generic[P, R]):
     """Decorates an operation's twin, so that a call goes to the fast function of the same name.
 
     The first argument gives the device. A fast function returns ``NotImplemented`` for inputs
-    that it leaves to the twin. Each GPU kernel is compared with the twin when it is first used.
+    that it leaves to the twin, and a device may have none.
+    Each GPU kernel is compared with the twin when it is first used.
     """
 
     def __init__(self, twin: Callable[P, R]) -> None:
@@ -107,9 +109,9 @@ class Fused(Generic[P, R]):
         device: torch.device = args[0].device  # type: ignore[attr-defined]
         module = fast_module(device)
         result: Any = NotImplemented
-        if module is not None and (self.name, device) not in _failed:
-            fast = getattr(module, self.name)
-            if device.type == "cuda":
+        fast = getattr(module, self.name, None)
+        if fast is not None and not (_failed and (self.name, device) in _failed):
+            if args[0].is_cuda:  # type: ignore[attr-defined]
                 with torch.cuda.device(device):
                     result = self._guarded(fast, device, args, kwargs)
             else:

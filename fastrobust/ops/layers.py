@@ -1,13 +1,17 @@
 """The fused operations of a network pass, with their twins.
 
-Activations are (N, C, H, W) in channels-last order, or (N, C). Both operations end with the same
+Activations are (N, C, H, W) in channels-last order, or (N, C). The operations end with the same
 epilogue: add `addend`, zero the entries where `gate` is not positive, and apply ReLU if asked.
 A forward pass uses it for a residual and its ReLU. A backward pass uses it to add the gradient
 that came by the residual, and to apply the mask of the ReLU whose output is `gate`.
+
+On a CPU a forward pass also fills `signs` with a bit for each output, set where it is positive.
+Those may stand for it as a `gate`, so that a search keeps no activations.
 """
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,10 +20,24 @@ from torch.nn import functional as F
 from fastrobust.ops.backend import Fused, fast_module
 
 Pair = tuple[int, int]
+T = TypeVar("T")
 
 
 def channels_last(x: Tensor) -> Tensor:
-    return x.movedim(1, -1).contiguous().movedim(-1, 1)
+    if x.ndim == 4:
+        return x.contiguous(memory_format=torch.channels_last)
+    return x.contiguous()
+
+
+def _sides(x: Tensor, kernel: Pair, stride: Pair, padding: Pair) -> tuple[int, ...]:
+    axes = zip(x.shape[2:], kernel, stride, padding, strict=False)
+    return tuple((n + 2 * p - k) // s + 1 for n, k, s, p in axes)
+
+
+def sign_buffer(x: Tensor, shape: tuple[int, ...]) -> Tensor | None:
+    """Room for the `signs` of an output of this shape, if the kernels for `x` gain by them."""
+    make = getattr(fast_module(x.device), "sign_buffer", None)
+    return make and make(x, shape)
 
 
 @dataclass(eq=False)
@@ -38,7 +56,7 @@ class Filter:
     padding: Pair = (0, 0)
     dilation: Pair = (1, 1)
     groups: int = 1
-    _layouts: dict[Hashable, Tensor] = field(default_factory=dict)
+    _layouts: dict[Hashable, Any] = field(default_factory=dict)
 
     @property
     def variant(self) -> Hashable:
@@ -53,7 +71,7 @@ class Filter:
         """Whether it has the geometry that the kernels take."""
         return self.groups == 1 and self.dilation == (1, 1) and self.stride[0] == self.stride[1]
 
-    def layout(self, name: Hashable, make: Callable[[], Tensor]) -> Tensor:
+    def layout(self, name: Hashable, make: Callable[[], T]) -> T:
         if name not in self._layouts:
             self._layouts[name] = make()
         return self._layouts[name]
@@ -76,8 +94,31 @@ class Filter:
         """The shape of ``conv(x, self, size=size)`` for a dense filter."""
         if size is not None:
             return (len(x), self.weight.shape[1], *size)
-        sides = zip(x.shape[2:], self.padding, self.kernel, self.stride, strict=False)
-        return (len(x), len(self.weight), *((n + 2 * p - k) // s + 1 for n, p, k, s in sides))
+        return (len(x), len(self.weight), *_sides(x, self.kernel, self.stride, self.padding))
+
+
+class Window(NamedTuple):
+    """The geometry of a max-pool."""
+
+    kernel: Pair
+    stride: Pair
+    padding: Pair
+
+    def output_shape(self, x: Tensor) -> tuple[int, ...]:
+        return (*x.shape[:2], *_sides(x, *self))
+
+    def corners(self, output: Tensor) -> tuple[Tensor, Tensor]:
+        """The row (H, 1) and the column (W,) at which each window begins."""
+        axes = zip(output.shape[2:], self.stride, self.padding, strict=True)
+        top, left = (torch.arange(n, device=output.device) * s - p for n, s, p in axes)
+        return top[:, None], left
+
+
+def _is_open(gate: Tensor, like: Tensor) -> Tensor:
+    if gate.dtype != torch.uint8:
+        return gate > 0
+    bits = gate[..., None] >> torch.arange(8, device=gate.device) & 1
+    return bits.bool().view(like.movedim(1, -1).shape).movedim(-1, 1)
 
 
 @Fused
@@ -88,16 +129,28 @@ def pointwise(
     addend: Tensor | None = None,
     gate: Tensor | None = None,
     relu: bool = False,
+    signs: Tensor | None = None,
+    reuse: bool = False,
 ) -> Tensor:
-    """``x * scale + bias``, with a value of each per channel, and then the epilogue."""
+    """``x * scale + bias``, with a value of each per channel, and then the epilogue.
+
+    Args:
+        reuse: Whether the result may overwrite `x`. On a CPU it does, if `x` is channels-last.
+    """
     shape = (-1, *[1] * (x.ndim - 2))
-    y = x.clone() if scale is None else x * scale.view(shape)
+    if reuse:
+        y = x if scale is None else x.mul_(scale.view(shape))
+    else:
+        y = x.clone() if scale is None else x * scale.view(shape)
     if bias is not None:
         y += bias.view(shape)
     if addend is not None:
         y += addend
     if gate is not None:
-        y = y.where(gate > 0, 0)
+        y.masked_fill_(~_is_open(gate, y), 0)
+    if signs is not None:
+        bits = (y > 0).movedim(1, -1).reshape(*signs.shape, 8)
+        signs.copy_((bits << torch.arange(8, device=x.device)).sum(-1))
     return (y.relu_() if relu else y).to(x.dtype)
 
 
@@ -110,6 +163,7 @@ def conv(
     gate: Tensor | None = None,
     relu: bool = False,
     size: tuple[int, ...] | None = None,
+    signs: Tensor | None = None,
 ) -> Tensor:
     """A convolution or linear layer, its bias and the epilogue.
 
@@ -130,7 +184,39 @@ def conv(
         )[0]
     if bias is None and addend is None and gate is None and not relu:
         return channels_last(y)
-    return pointwise(channels_last(y), None, bias, addend, gate, relu)
+    return pointwise(channels_last(y), None, bias, addend, gate, relu, signs, True)
+
+
+@Fused
+def max_pool(x: Tensor, window: Window) -> tuple[Tensor, Tensor]:
+    """Each window's maximum, and a byte that says which of its taps that was."""
+    y, places = F.max_pool2d(x, *window, return_indices=True)
+    top, left = window.corners(y)
+    taps = (places // x.shape[3] - top) * window.kernel[1] + places % x.shape[3] - left
+    return channels_last(y), channels_last(taps.byte())
+
+
+@Fused
+def max_unpool(
+    grad: Tensor,
+    taps: Tensor,
+    window: Window,
+    size: tuple[int, ...],
+    addend: Tensor | None = None,
+    gate: Tensor | None = None,
+) -> Tensor:
+    """The input gradient of `max_pool`, for an input of this height and width, and the epilogue."""
+    top, left = window.corners(grad)
+    places = (top + taps // window.kernel[1]) * size[1] + left + taps % window.kernel[1]
+    y = grad.new_zeros(*grad.shape[:2], size[0] * size[1])
+    y = y.scatter_add(2, places.flatten(2), grad.flatten(2)).unflatten(2, size)
+    return pointwise.twin(channels_last(y), None, None, addend, gate)
+
+
+def pools(x: Tensor, window: Window) -> bool:
+    """Whether a kernel takes this max-pool. Without one, PyTorch's own is faster than the twin."""
+    takes = getattr(fast_module(x.device), "pools", None)
+    return bool(takes and takes(x, window))
 
 
 def conv_method(x: Tensor, filter: Filter) -> str | None:

@@ -12,6 +12,8 @@ from fastrobust.ops import noise
 from fastrobust.ops.backend import Fused
 
 LINF, L1, L2 = 0, 1, 2
+# Logits that span less than this leave softmax unable to tell the rivals apart.
+FLAT_SPREAD, SHARP_SPREAD = 0.05, 10.0
 
 
 def _unit(v: Tensor) -> Tensor:
@@ -123,6 +125,19 @@ def pair_ascent(h: Tensor) -> tuple[Tensor, Tensor]:
     up = _unit(gap)
     up[:, 0] += distance == 0
     return distance, torch.stack([up, -up])
+
+
+@Fused
+def log_odds_ascent(logits: Tensor, anchor: Tensor, sign: float) -> Tensor:
+    """`sign` times the gradient of the log-odds against each row's `anchor` class.
+
+    Logits that are nearly flat are first spread out.
+    """
+    low, high = logits.aminmax(dim=1, keepdim=True)
+    spread = (high - low).clamp(min=1e-30)
+    sharp = torch.where(spread < FLAT_SPREAD, (logits - low) / spread * SHARP_SPREAD, logits)
+    others = sharp.scatter_(1, anchor[:, None], -torch.inf).softmax(1)
+    return others.scatter_(1, anchor[:, None], -1).mul_(sign)
 
 
 @Fused

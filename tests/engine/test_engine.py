@@ -121,6 +121,17 @@ PATTERNS = {
             head=nn.Linear(20, 5),
         )
     ),
+    "pools": lambda: around(
+        lambda m, x: m.b(m.pool(r := m.norm(m.a(x)).relu()) + F.max_pool2d(r, 2)),
+        pool=nn.MaxPool2d(3, 2, 1),
+    ),
+    "odd_pools": lambda: around(
+        lambda m, x: F.max_pool2d(F.max_pool2d(x.relu(), 3, 2, ceil_mode=True), 2, 1, dilation=2)
+    ),
+    "subsampling": lambda: around(
+        lambda m, x: (m.a(r := m.b(x).relu()) + r[:, :, ::2, ::2] * r[..., 1::2, ::2]).relu(),
+        a=conv(stride=2),
+    ),
     "resnet": small_resnet,
     "preact_resnet": lambda: with_statistics(
         fr.models.ResNet((2, 2), width=16, preactivation=True)

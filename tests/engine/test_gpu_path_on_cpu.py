@@ -87,7 +87,7 @@ def recorded(monkeypatch):
         made.append(graph)
         with monkeypatch.context() as patch, graph:
             patch.setattr(cpu, "_launch", note)
-            patch.setattr(cpu.memory, "empty", lambda *shape: torch.empty(shape))
+            patch.setattr(cpu.memory, "empty", lambda *shape, **kind: torch.empty(shape, **kind))
             yield
 
     monkeypatch.setattr(

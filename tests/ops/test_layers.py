@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional as F
 
 import fastrobust as fr
-from fastrobust.ops import cpu, layers
+from fastrobust.ops import cpu, layers, learning
 from tests.helpers import skip_unless_triton_convolves
 
 # batch, in channels, out channels, (height, width), kernel, stride, padding
@@ -24,6 +24,17 @@ SHAPES = [
     (1, 3, 16, (15, 16), (7, 7), 2, (3, 3)),
     (2, 1, 5, (11, 12), (5, 2), 3, (0, 1)),
     (1, 16, 16, (1, 1), (3, 3), 2, (1, 1)),
+    (30, 32, 24, (2, 2), (3, 3), 1, (1, 1)),
+    (9, 16, 16, (5, 4), (3, 3), 1, (0, 1)),
+    (2, 4, 19, (35, 5), (3, 3), 1, (1, 1)),
+    (2, 2, 64, (6, 13), (1, 1), 1, (0, 0)),
+]
+
+# Their weights are transformed as they are needed, in one slab or in several.
+LARGE = [
+    (7, 304, 123, (4, 7), (3, 3), 1, (1, 1)),
+    (30, 250, 272, (2, 2), (3, 3), 1, (1, 1)),
+    (26, 288, 128, (8, 8), (3, 3), 2, (1, 1)),
 ]
 
 
@@ -65,8 +76,10 @@ def check_both_directions(kernels, x, filter, function):
         assert_matches(got, below)
 
 
-@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("shape", SHAPES + LARGE, ids=str)
 def test_conv_matches_pytorch(kernels, shape):
+    if kernels.triton and shape in LARGE:
+        pytest.skip("only the CPU has another method for these")
     batch, before, after, sides, kernel, stride, padding = shape
     weight, scale = (
         torch.randn(s, device=kernels.device) for s in ((after, before, *kernel), after)
@@ -136,3 +149,74 @@ def test_pointwise_matches_twin_and_keeps_nan(kernels, shape):
         got, want = kernels.module.pointwise(x, *args), layers.pointwise.twin(x.double(), *args)
         assert torch.equal(got.isnan(), want.isnan())
         assert_matches(got.nan_to_num(), want.nan_to_num())
+
+
+@pytest.mark.parametrize("shape", SHAPES + LARGE, ids=str)
+@pytest.mark.parametrize("threads", [1, 5])
+def test_the_weight_gradient_matches_pytorch(cpp, shape, threads, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    batch, before, after, sides, kernel, stride, padding = shape
+    filter = layers.Filter(torch.randn(after, before, *kernel), None, (stride, stride), padding)
+    x, weight = activation(cpp, 5 * batch, before, *sides), filter.weight.double().requires_grad_()
+    y = F.conv2d(x.double(), weight, None, stride, padding)
+    grad = activation(cpp, *y.shape)
+    if shape in LARGE:
+        assert cpu.weight_gradient(x, grad, filter) is not NotImplemented
+    want = torch.autograd.grad(y, weight, grad.double())[0]
+    assert_matches(learning.weight_gradient(x, grad, filter), want)
+
+
+@pytest.mark.parametrize(
+    "shape", [(3, 16, 9, 7), (9, 3, 32, 32), (70, 48, 2, 2), (5, 144)], ids=str
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_signs_stand_for_a_gate(cpp, shape, dtype):
+    x = activation(cpp, *shape).to(dtype)
+    weight = torch.randn(48, shape[1], *[3] * (x.ndim - 2))
+    filter = layers.Filter(weight, padding=(1, 1) if x.ndim == 4 else (0, 0))
+    size = filter.output_shape(x, None)
+    signs, twins = (layers.sign_buffer(x, size).fill_(85) for _ in range(2))
+    y = layers.conv(x, filter, None, None, None, True, None, signs)
+    layers.pointwise.twin(y, signs=twins)
+    assert torch.equal(signs, twins)
+    grad = activation(cpp, *size).to(dtype)
+    for mask in (layers.pointwise, layers.pointwise.twin):
+        assert torch.equal(mask(grad, gate=signs), grad * (y > 0))
+
+
+def test_pointwise_rounds_to_bfloat16_as_pytorch_does(cpp):
+    x, addend = (activation(cpp, 9, 19, 5, 7).bfloat16() for _ in range(2))
+    x[0, 0], x[1, 1] = torch.nan, torch.inf
+    got = cpu.pointwise(x, addend=addend)
+    torch.testing.assert_close(got, x + addend, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "window", [(2, 2, 0), (3, 2, 1), (1, 2, 0), (3, 1, 1), (2, 3, 1), ((3, 2), 2, (1, 0))], ids=str
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_max_pool_matches_pytorch_with_ties_and_nan(cpp, window, dtype):
+    window = layers.Window(*(v if isinstance(v, tuple) else (v, v) for v in window))
+    x = activation(cpp, 3, 32, 9, 8).round().to(dtype)
+    x[0, 0, 2, 2], x[1, 1] = torch.nan, -torch.inf
+    want = F.max_pool2d(leaf := x.clone().requires_grad_(), *window)
+    grad, addend = (activation(cpp, *t.shape).round().to(dtype) for t in (want, x))
+    below = (torch.autograd.grad(want, leaf, grad)[0] + addend) * (x > 0)
+    for pool, unpool in (
+        (cpu.max_pool, cpu.max_unpool),
+        (layers.max_pool.twin, layers.max_unpool.twin),
+    ):
+        got, taps = pool(x, window)
+        torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+        assert torch.equal(unpool(grad, taps, window, (9, 8), addend, x), below)
+
+
+@pytest.mark.parametrize("shape", [(2, 19, 3, 1), (40, 32, 16, 16)], ids=str)
+def test_moments_and_blend_match_their_twins(cpp, shape):
+    first, second = activation(cpp, *shape) + 5, activation(cpp, *shape)
+    factors = torch.randn(3, shape[1])
+    assert_matches(
+        cpu.blend(first, second, factors), learning.blend.twin(first.double(), second, factors)
+    )
+    inputs = first, second, *factors[:2]
+    assert_matches(cpu.moments(*inputs).float(), learning.moments.twin(*inputs))

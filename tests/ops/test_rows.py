@@ -182,3 +182,15 @@ def test_public_operations_refuse_mismatched_arguments():
         fr.ops.project(x, x, 0.3)
     with pytest.raises(ValueError, match="k must be"):
         fr.ops.topk(x, 0)
+
+
+@pytest.mark.parametrize("scale", [0, 1e-6, 1, 1e3])
+@pytest.mark.parametrize("classes", [2, 10, 1000])
+def test_log_odds_ascent_matches_its_twin(kernels, scale, classes):
+    logits = scale * torch.randn(9, classes, device=kernels.device)
+    anchor = torch.randint(classes, (9,), device=kernels.device)
+    logits[0, 0], logits[1, 1], logits[2, 1], anchor[:3] = torch.nan, -torch.inf, torch.nan, 0
+    for sign in (1.0, -1.0):
+        got = kernels.module.log_odds_ascent(logits, anchor, sign)
+        want = rows.log_odds_ascent.twin(logits, anchor, sign)
+        torch.testing.assert_close(got, want, rtol=0, atol=1e-5, equal_nan=True)
