@@ -131,12 +131,21 @@ def resolve_seed(seed: int | None, generator: torch.Generator | None = None) -> 
     return check_count("seed", seed, least=0) % 2**63
 
 
-def resolve_precision(precision: str, device: torch.device) -> str:
-    """``"auto"`` is bf16 on a GPU that has it, and fp32 elsewhere."""
+def has_amx() -> bool:
+    """Whether this CPU has Intel's matrix units, and the system lets this process use them."""
+    return torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
+
+
+def resolve_precision(precision: str, device: torch.device, training: bool = False) -> str:
+    """``"auto"`` is bf16 on a GPU that has it and for training on AMX, and fp32 elsewhere.
+
+    On other CPUs, even with bf16 instructions, the fp32 kernels are faster than PyTorch's bf16.
+    """
     check_choice("precision", precision, ("auto", "fp32", "bf16"))
     if precision != "auto":
         return precision
     has_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    has_bf16 |= training and device.type == "cpu" and has_amx()
     return "bf16" if has_bf16 else "fp32"
 
 

@@ -66,9 +66,9 @@ class Folder:
     def finished(self) -> bool:
         return "history" in self.index
 
-    @property
-    def seed(self) -> int | None:
-        return self.index.get("binding", {}).get("seed")
+    def began_with(self, setting: str) -> Any:
+        """None if no run has begun here."""
+        return self.index.get("binding", {}).get(setting)
 
     def _differences(self, kind: str, settings: Settings) -> str:
         stored, now = self.index[kind], json.loads(as_json(getattr(settings, kind)))

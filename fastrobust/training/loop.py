@@ -144,7 +144,7 @@ def train(
             They have no say in which weights are kept.
         keep: With `validation`, end with the ``"best"`` weights under attack, or the ``"last"``.
         device: Where to move the model. By default it stays where it is.
-        precision: ``"fp32"``, ``"bf16"``, or ``"auto"`` for bf16 on a GPU.
+        precision: ``"fp32"``, ``"bf16"``, or ``"auto"`` for bf16 on a GPU or with AMX.
         out: A folder for the result, the metrics and a checkpoint, which is renewed after each
             epoch and every `save_seconds`. The same call continues from it.
         checkpoint_every: Also keep the weights of every so many epochs.
@@ -170,11 +170,14 @@ def train(
     forget_surveys(classifier)
     if path:
         savable(module)
-    precision = state.resolve_precision(precision, device)
+    usual = state.resolve_precision(precision, device, training=True)
     with ExitStack() as stack:
         team.from_leader(lambda: stack.enter_context(owning(path)))
         folder = team.from_leader(lambda: Folder(path) if path else None)
-        given = folder.seed if folder and seed is None else seed
+        # A run goes on as it began, though another kind of CPU would choose otherwise.
+        on_cpu = folder and precision == "auto" and device.type == "cpu"
+        precision = team.from_leader(lambda: (on_cpu and folder.began_with("precision")) or usual)
+        given = folder.began_with("seed") if folder and seed is None else seed
         seed = team.from_leader(lambda: state.resolve_seed(given))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
