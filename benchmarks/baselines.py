@@ -1,9 +1,10 @@
-"""AT-VR under l-infinity in plain PyTorch: as the paper's code runs it, and as an expert would.
+"""PGD and AT-VR under l-infinity in plain PyTorch: as the paper runs them, and as an expert would.
 
 Nothing here uses fastrobust's search. Both take the same steps of the same size as it does.
 """
 
 import copy
+import time
 
 import torch
 from torch import nn
@@ -23,6 +24,15 @@ def random_start(x, eps):
 
 def sign_step(z, x, grad, eps, size):
     return (z + size * grad.sign()).clamp(x - eps, x + eps).clamp(0, 1)
+
+
+def eager_pgd(model, x, y, eps, size, steps):
+    """The usual loop, on the model as it is."""
+    z = random_start(x, eps)
+    for _ in range(steps):
+        (grad,) = torch.autograd.grad(F.cross_entropy(model(z.requires_grad_()), y), z)
+        z = sign_step(z.detach(), x, grad, eps, size)
+    return z
 
 
 def paper_search(model, x, y, eps, size, steps):
@@ -145,14 +155,37 @@ class TunedSearch:
         return tuple(z.clone() for z in self.outputs)
 
 
-def tuned_flavours(device, chunk, variation=True):
+def fastest_chunk(model, x, y):
+    """How many images at a time suit the tuned search on this CPU."""
+
+    def seconds(chunk):
+        options = {"compiled": False, "joined": False, "variation": False}
+        search = TunedSearch(model, 0.03, 0.01, 1, torch.float32, **options)
+        search.points(x[:chunk], y[:chunk])
+        began, parts = time.perf_counter(), 0
+        while time.perf_counter() - began < 1:
+            search.points(x[:chunk], y[:chunk])
+            parts += 1
+        return (time.perf_counter() - began) / (parts * chunk)
+
+    sizes = [size for size in (8, 16, 32, 64, 128, 256) if not len(x) % size] or [len(x)]
+    times = {sizes[0]: seconds(sizes[0])}
+    for size in sizes[1:]:
+        times[size] = seconds(size)
+        if times[size] > 1.1 * min(times.values()):
+            break
+    return min(times, key=times.get)
+
+
+def tuned_flavours(model, x, y, variation=False, compiled=True):
     """The settings of `TunedSearch` worth timing on a device. The fastest is the baseline."""
-    gpu = device.type == "cuda"
+    gpu = x.is_cuda
     native_bf16 = gpu or torch.cpu._is_avx512_bf16_supported()
     dtypes = {"fp32": torch.float32} | ({"bf16": torch.bfloat16} if native_bf16 else {})
-    layout = {"joined": gpu and variation, "variation": variation, "chunk": None if gpu else chunk}
+    chunk = None if gpu else fastest_chunk(model, x, y)
+    layout = {"joined": gpu and variation, "variation": variation, "chunk": chunk}
     return {
         f"tuned {name} {way}": {"dtype": dtype, "compiled": way == "compiled", **layout}
         for name, dtype in dtypes.items()
-        for way in ("eager", "compiled")
+        for way in ("eager", "compiled")[: 1 + compiled]
     }

@@ -103,3 +103,19 @@ class TunedMSD(TunedLanes):
             z = candidates[choice, samples]
             best, highest = z.where((loss > highest)[:, None], best), highest.maximum(loss)
         return [best.view(-1, *self.shape)]
+
+
+def as_in_the_paper(search):
+    """The same attacks one after another, in eager fp32 on the model as it is, in eval mode."""
+
+    def losses(z, y):
+        return F.cross_entropy(search.model(z.view(-1, *search.shape)), y, reduction="none")
+
+    def run(x, y):
+        training, search.losses = search.model.training, losses
+        search.model.eval()
+        points = search.points(x, y)
+        search.model.train(training)
+        return points
+
+    return run

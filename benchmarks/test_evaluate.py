@@ -96,3 +96,13 @@ def test_ten_times_the_images(race, check_data, device):
     run = partial(fr.evaluate, model, samples, fr.Linf(0.05), examples=False, seed=0)
     run(limit=1000)  # Captures the model.
     race({f"fastrobust, {n:,} images": partial(run, limit=n) for n in (1000, 10_000)})
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="takes half an hour on a CPU")
+def test_whole_test_set(race, check_data):
+    model, samples = (
+        check_data[1].load("resnet32-linf").cuda(),
+        check_data[0].load("cifar10", "test"),
+    )
+    run = partial(fr.evaluate, model, samples, fr.Linf(8 / 255), examples=False, seed=0)
+    race({"fastrobust bf16": run}, lambda report: {"accuracy": 100 * report.union})

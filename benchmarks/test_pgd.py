@@ -1,75 +1,73 @@
-"""`fastrobust.pgd` as users call it, on small and large inputs, beside any installed peers."""
+"""`fastrobust.pgd` in l-infinity as users call it, against plain PyTorch and the peers."""
 
-import importlib.util
 from functools import partial
 
 import pytest
 import torch
-import torchvision
-from torch.nn import functional as F
 
 import fastrobust as fr
-from benchmarks.baselines import TunedSearch, tuned_flavours
-from fastrobust.engine import state
-
-STEPS = 10
-CASES = [
-    ("mlp-plain", 1),
-    ("mlp-plain", 256),
-    ("lenet-linf", 128),
-    ("resnet32-linf", 1),
-    ("resnet32-linf", 128),
-    ("resnet18", 32),
-    ("resnet50-224", 8),
-]
+from benchmarks import peers, zoo
+from benchmarks.baselines import TunedSearch, eager_pgd, tuned_flavours
 
 
-def load(check_data, name, count):
-    images, networks = check_data
-    digits = name.startswith(("mlp", "lenet"))
-    x, y = (t[:count] for t in images.load("mnist" if digits else "cifar10", "test"))
-    if name == "resnet50-224":
-        return (
-            torchvision.models.resnet50().eval(),
-            F.interpolate(x, size=224, mode="bilinear"),
-            y,
-            4 / 255,
-        )
-    model = fr.models.resnet18().eval() if name == "resnet18" else networks.load(name)
-    return model, x, y, 0.3 if digits else 8 / 255
+def attack(subject, steps):
+    model, x, y, balls = subject
+    size = balls["linf"].eps / 4
+    return partial(fr.pgd, model, x, y, balls["linf"], steps=steps, step_size=size, keep="last")
 
 
-def peers(model, x, y, eps):
-    if importlib.util.find_spec("torchattacks"):
-        import torchattacks
+@pytest.mark.parametrize(
+    ("name", "batch", "steps"),
+    zoo.cases(
+        ("LeNet", 128, 10),
+        ("ResNet-32", 128, 10),
+        ("ResNet-18", 128, 10),
+        ("PreAct-18", 128, 4),
+        ("WRN-28-10", 128, 1),
+        ("VGG-16", 128, 4),
+        ("ResNet-50", 16, 4),
+    ),
+)
+def test_pgd(race, name, batch, steps):
+    model, x, y, balls = subject = zoo.load(name, batch)
+    eps, others = balls["linf"].eps, peers.pgd(subject, steps)
 
-        yield "torchattacks fp32", partial(torchattacks.PGD(model, eps, eps / 4, STEPS), x, y)
-    if importlib.util.find_spec("foolbox"):
-        import foolbox
+    def tuned(search):
+        return torch.cat(search(x, y))
 
-        wrapped = foolbox.PyTorchModel(model, (0, 1), device=x.device)
-        attack = foolbox.attacks.LinfPGD(rel_stepsize=0.25, steps=STEPS)
-        yield "foolbox fp32", partial(attack.run, wrapped, x, y, epsilon=eps)
+    contenders = zoo.ours(attack(subject, steps))
+    for flavour, options in tuned_flavours(model, x, y).items():
+        contenders[flavour] = partial(tuned, TunedSearch(model, eps, eps / 4, steps, **options))
+    race(contenders | others, partial(zoo.strength, subject), once=others)
 
 
-@pytest.mark.parametrize(("name", "count"), CASES)
-def test_pgd(race, check_data, device, name, count):
-    model, x, y, eps = load(check_data, name, count)
-    model, x, y = model.to(device), x.to(device), y.to(device)
+def against_eager(race, name, batch, steps):
+    model, x, y, balls = subject = zoo.load(name, batch)
+    eager = partial(eager_pgd, model, x, y, balls["linf"].eps, balls["linf"].eps / 4, steps)
+    contenders = zoo.ours(attack(subject, steps)) | {"eager": eager}
+    race(contenders, partial(zoo.strength, subject), once=["eager"])
 
-    def fastrobust(precision):
-        with state.autocast(precision, device):
-            return fr.pgd(model, x, y, fr.Linf(eps), steps=STEPS, keep="last")
 
-    def strength(z):
-        with torch.no_grad():
-            return {
-                "loss": F.cross_entropy(model(z[0] if isinstance(z, list | tuple) else z), y).item()
-            }
+@pytest.mark.parametrize(
+    ("name", "batch"),
+    zoo.cases(
+        *[("MLP", 1, "quick"), ("MLP", 16), ("MLP", 256, "quick")],
+        *[("LeNet", 1), ("LeNet", 16), ("LeNet", 256, "quick")],
+        *[("ResNet-32", 1, "quick"), ("ResNet-32", 8), ("ResNet-32", 256)],
+        *[("ResNet-18", 1), ("PreAct-18", 1), ("WRN-28-10", 1), ("VGG-16", 1), ("ResNet-50", 1)],
+    ),
+)
+def test_sizes(race, name, batch):
+    against_eager(race, name, batch, 10)
 
-    precisions = ["fp32", "bf16"] if x.is_cuda else ["fp32"]
-    contenders = {f"fastrobust {p}": partial(fastrobust, p) for p in precisions}
-    for flavour, options in tuned_flavours(device, chunk=None, variation=False).items():
-        if flavour.split()[1] in precisions:
-            contenders[flavour] = partial(TunedSearch(model, eps, eps / 4, STEPS, **options), x, y)
-    race(contenders | dict(peers(model, x, y, eps)), strength, rounds=5)
+
+@pytest.mark.parametrize(
+    ("name", "batch"),
+    zoo.cases(
+        *[("ResNet-18", 7), ("VGG-16", 45, "quick"), ("AlexNet", 100), ("ResNet-34", 24)],
+        *[("DenseNet-121", 16), ("MobileNetV2", 32), ("ViT-S", 1), ("ViT-S", 6)],
+    ),
+)
+def test_held_out(race, name, batch):
+    """Models and sizes that nothing was tuned on."""
+    against_eager(race, name, batch, 10)

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import fastrobust as fr
+from benchmarks import zoo
 from fastrobust.attacks.lanes import start_noise
 from fastrobust.evaluation import fast
 from fastrobust.ops.noise import row_keys
@@ -36,7 +37,9 @@ def note(benchmark):
 
 
 @pytest.fixture
-def load(check_data, cifar):
+def load(check_data):
+    cifar = zoo.images("cifar10")
+
     def first(name, count):
         return check_data[1].load(name).to(cifar[0].device), cifar[0][:count], cifar[1][:count]
 

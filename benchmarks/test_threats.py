@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import fastrobust as fr
+from benchmarks import zoo
 from benchmarks.baselines import tuned_flavours
 from benchmarks.field_baselines import FieldStep, TunedField, adam_factors
 from fastrobust.attacks.rendered import FlowLanes, LatticeLanes
-from fastrobust.engine import state
 from fastrobust.ops import memory
 from tests.threats import plain
 
@@ -20,14 +20,12 @@ STEPS = 20
 
 @pytest.mark.parametrize(
     ("kind", "shape"),
-    [
+    zoo.cases(
         ("stadv", (128, 3, 32, 32)),
         ("stadv", (8, 3, 32, 32)),
-        ("stadv", (128, 1, 28, 28)),
         ("stadv", (16, 3, 224, 224)),
         ("recolor", (64, 3, 32, 32)),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "x".join(map(str, value)),
+    ),
 )
 def test_twenty_steps_without_the_network(race, device, kind, shape):
     x, grad = torch.rand(shape, device=device), 0.05 * torch.randn(shape, device=device)
@@ -46,56 +44,24 @@ def test_twenty_steps_without_the_network(race, device, kind, shape):
     factors = adam_factors(job.step_size, STEPS, device)
     contenders = {
         "fastrobust fp32": fused,
-        "tuned fp32 eager": partial(baseline, FieldStep(compiled=False)),
-        "tuned fp32 compiled": partial(baseline, FieldStep(compiled=True)),
+        "eager": partial(baseline, FieldStep(compiled=False)),
+        "compiled": partial(baseline, FieldStep(compiled=True)),
     }
-    race(contenders, lambda z: {"loss": ((z - x) * grad).sum().item() / len(x)}, rounds=7)
-
-
-def strength(model, y, z):
-    with torch.no_grad(), state.mode(model, training=False), state.exact(z.device):
-        margins = plain.margin(model(z), y)
-    return {"margin": margins.mean().item(), "robust": int((margins < 0).sum())}
+    race(contenders, lambda z: {"loss": ((z - x) * grad).sum().item() / len(x)})
 
 
 @pytest.mark.parametrize("kind", SPACES)
-def test_whole_attack(race, case, kind):
-    model, x, y = case
+def test_whole_attack(race, kind):
+    model, x, y, _ = zoo.load("ResNet-18", 32)
     attack = replace(fr.presets.ATVR_TARGETS[kind], steps=STEPS)
 
-    def fastrobust(precision):
-        with state.autocast(precision, x.device):
-            return attack(model, x, y)
+    @torch.no_grad()
+    def strength(z):
+        return {"margin": plain.margin(model(z), y).mean().item()}
 
-    precisions = ["fp32", "bf16"] if x.is_cuda else ["fp32"]
-    contenders = {f"fastrobust {p}": partial(fastrobust, p) for p in precisions}
+    contenders = zoo.ours(partial(attack, model, x, y))
     settings = SPACES[kind], attack.threat.eps, attack.step_size, STEPS
-    for name, flavour in tuned_flavours(x.device, 32).items():
-        if name.split()[1] in precisions:
-            options = {key: flavour[key] for key in ("dtype", "compiled", "chunk")}
-            contenders[name] = partial(TunedField(model, *settings, **options), x, y)
-    race(contenders, partial(strength, model, y), rounds=3)
-
-
-OTHERS = {
-    "elastic": fr.PGD(fr.Elastic(0.25), steps=10, keep="last"),
-    "jpeg_linf": fr.PGD(fr.JPEG(0.125), steps=10, keep="last"),
-    "jpeg_l1": fr.PGD(fr.JPEG(64, norm="l1"), steps=10, keep="last"),
-    "wasserstein": fr.PGD(fr.Wasserstein(0.007), steps=10, keep="last"),
-    "fast_lpa": fr.FastLPA(fr.LPIPS(0.5, features="self")),
-}
-
-
-@pytest.mark.parametrize("kind", OTHERS)
-def test_against_the_reference(race, case, kind):
-    model, x, y = case[0], case[1][:32], case[2][:32]
-
-    def attack(backend):
-        with fr.use_backend(backend):
-            return OTHERS[kind](model, x, y, seed=0)
-
-    contenders = {
-        "fastrobust fp32": partial(attack, "fast"),
-        "reference fp32": partial(attack, "reference"),
-    }
-    race(contenders, partial(strength, model, y), rounds=3)
+    for name, flavour in tuned_flavours(model, x, y).items():
+        options = {key: flavour[key] for key in ("dtype", "compiled", "chunk")}
+        contenders[name] = partial(TunedField(model, *settings, **options), x, y)
+    race(contenders, strength)

@@ -139,7 +139,7 @@ def has_amx() -> bool:
 def resolve_precision(precision: str, device: torch.device, training: bool = False) -> str:
     """``"auto"`` is bf16 on a GPU that has it and for training on AMX, and fp32 elsewhere.
 
-    On other CPUs, even with bf16 instructions, the fp32 kernels are faster than PyTorch's bf16.
+    Vector instructions for bf16 double the rate of products, and Winograd in fp32 saves more.
     """
     check_choice("precision", precision, ("auto", "fp32", "bf16"))
     if precision != "auto":

@@ -175,8 +175,9 @@ def train(
         team.from_leader(lambda: stack.enter_context(owning(path)))
         folder = team.from_leader(lambda: Folder(path) if path else None)
         # A run goes on as it began, though another kind of CPU would choose otherwise.
-        on_cpu = folder and precision == "auto" and device.type == "cpu"
-        precision = team.from_leader(lambda: (on_cpu and folder.began_with("precision")) or usual)
+        if folder and precision == "auto" and device.type == "cpu":
+            usual = folder.began_with("precision") or usual
+        precision = team.from_leader(lambda: usual) if precision == "auto" else precision
         given = folder.began_with("seed") if folder and seed is None else seed
         seed = team.from_leader(lambda: state.resolve_seed(given))
         stack.enter_context(torch.inference_mode(False))

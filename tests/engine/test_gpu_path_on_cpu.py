@@ -1,5 +1,6 @@
 """As much of the GPU path as a CPU can run."""
 
+import re
 from contextlib import contextmanager, nullcontext
 
 import pytest
@@ -39,7 +40,7 @@ class Recorder(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.calls, self.replays = [], 0
+        self.calls, self.replays, self.launches = [], 0, 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         assert function.overloadpacket.__name__ not in (
@@ -50,6 +51,7 @@ class Recorder(TorchDispatchMode):
         result = function(*args, **kwargs or {})
         if not function.is_view and isinstance(result, torch.Tensor | tuple | list):
             self.calls.append(lambda: self.repeat(result, function, args, kwargs or {}))
+            self.launches += not re.search("empty|unsafe_view", function.__name__)
         return result
 
     @staticmethod
@@ -82,6 +84,7 @@ def recorded(monkeypatch):
     def recording(graph, *args, **options):
         def note(*arguments):
             graph.calls.append(lambda: launch(*arguments))
+            graph.launches += 1
             launch(*arguments)
 
         made.append(graph)
@@ -154,3 +157,26 @@ def test_a_recorded_search_never_reads_a_value_and_follows_data_radii_and_weight
     assert [graph.replays for graph in recorded] == [3] * count
     for got, want in kept:
         torch.testing.assert_close(got, want, rtol=0, atol=0)
+
+
+BALLS = [fr.L1(12), fr.L2(0.5), fr.Linf(0.03)]
+# The most launches in a step on ResNet-18, of which 42 are its layers in the two directions.
+LAUNCHES = {
+    "AT": (lambda steps: fr.AT(BALLS[2], steps=steps), 50),
+    "AT-VR": (lambda steps: fr.ATVR(BALLS[2], lam=1, steps=steps), 52),
+    "REx": (lambda steps: fr.REx(BALLS, steps=steps), 53),
+    "MSD": (lambda steps: fr.MSD(BALLS, steps=steps), 111),
+}
+
+
+def test_a_step_takes_few_launches_beyond_the_networks(recorded, fast):
+    model, x = fr.Classifier(fr.models.resnet18()), saturated(8, 3, 8, 8)
+
+    def launches(objective):
+        jobs = [job for _, term in objective.terms for job in term.searches]
+        for _ in range(2):
+            driver.search(model, x, jobs, 0, torch.arange(8))
+        return recorded[-1].launches
+
+    for name, (make, most) in LAUNCHES.items():
+        assert 42 < launches(make(3)) - launches(make(2)) <= most, name

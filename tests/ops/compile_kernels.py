@@ -1,7 +1,10 @@
 """Compiles each kernel as its launcher calls it, with no GPU. Prints a JSON line for each."""
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
 from types import SimpleNamespace
 
 import torch
@@ -14,6 +17,17 @@ from fastrobust.ops.layers import Filter
 target, launch = GPUTarget("cuda", int(sys.argv[1]), 32), triton.JITFunction.run
 
 
+def resources(cubin, ptx):
+    """A thread's registers, and the bytes that did not fit in them."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin), file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        used = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
+    # The library's sine declares a small array, for huge arguments. That is no spill.
+    declared = sum(-(-int(size) // 8) * 8 for size in re.findall(r"__local_depot\d+\[(\d+)", ptx))
+    return {"registers": int(used["REG"]), "spilled": int(used["STACK"]) - declared}
+
+
 def compile_only(kernel, *args, warmup, **options):
     built = launch(kernel, *args, warmup=True, **options)
     ptx = built.asm["ptx"]
@@ -24,7 +38,7 @@ def compile_only(kernel, *args, warmup, **options):
         "wide": "global.v4" in ptx or "cp.async.cg" in ptx,
         "tensor_cores": "mma" in ptx,
     }
-    print(json.dumps(facts | options))
+    print(json.dumps(facts | resources(built.asm["cubin"], ptx) | options))
 
 
 triton.JITFunction.run = compile_only
@@ -43,6 +57,8 @@ for width in (1, 3072, 150528):
     for norm in range(3):
         kernels.to_plane(x, x, number, norm)
     kernels.pair_ascent(torch.empty(2, 2, width))
+for classes in (10, 1000):
+    kernels.log_odds_ascent(torch.empty(2, classes), torch.empty(2, dtype=torch.long), 1.0)
 for dtype in (torch.float32, torch.bfloat16):
     kernels.pointwise(torch.empty(2, 64, 4, 4, dtype=dtype))
 for before, after in [(1, 32), (3, 64), (64, 3), (16, 16), (32, 1), (64, 64), (512, 512)]:

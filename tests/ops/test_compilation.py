@@ -18,10 +18,11 @@ def test_every_kernel_compiles(architecture):
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     built = [json.loads(line) for line in done.stdout.splitlines()]
-    names = {"start", "step", "topk", "pair", "plane", "pointwise", "conv"}
+    names = {"start", "step", "topk", "pair", "odds", "plane", "pointwise", "conv"}
     assert {b["kernel"] for b in built} == {f"{name}_kernel" for name in names}
     for facts in built:
         assert facts["cubin"] > 0
         assert facts["shared"] <= SHARED_MEMORY[architecture], facts
-        assert facts["wide"] or facts.get("BLOCK") == 128, facts
+        assert facts["wide"] or facts.get("BLOCK") == 128 or "odds" in facts["kernel"], facts
+        assert facts["spilled"] == 0, facts
         assert facts["tensor_cores"] == (facts["kernel"] == "conv_kernel"), facts

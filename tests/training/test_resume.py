@@ -338,3 +338,25 @@ def test_a_second_process_waits_for_the_first(tmp_path):
         second = pool.submit(lambda: owning(tmp_path).__enter__())
         assert not wait([second], timeout=0.3).done
     assert second.done()
+
+
+@pytest.mark.parametrize("amx", [False, True])
+def test_auto_is_bf16_on_amx_and_a_run_keeps_the_precision_it_began_with(amx, tmp_path, monkeypatch):
+    seen = []
+
+    def loss(model, x, y):
+        seen.append(torch.is_autocast_enabled("cpu"))
+        if len(seen) == 2:
+            raise KeyboardInterrupt
+        return model(x).square().mean()
+
+    def train(has_amx):
+        monkeypatch.setattr(fr.engine.state, "has_amx", lambda: has_amx)
+        data = torch.full((4, 3), 0.5), torch.arange(4) % 2
+        fr.train(nn.Linear(3, 2), data, loss, epochs=3, out=tmp_path, verbose=False)
+
+    with pytest.raises(KeyboardInterrupt):
+        train(amx)
+    with warnings.catch_warnings(action="ignore"):  # That `seen` has changed.
+        train(not amx)
+    assert seen == [amx] * 4
