@@ -1,6 +1,7 @@
 """Reads the arguments of the PyTorch functions that the fused layers stand in for."""
 
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -25,28 +26,36 @@ def named(defaults: Mapping[str, Any], args: Sequence, kwargs: Mapping) -> dict[
     return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
 
 
-def _pair(value: Any) -> Pair:
-    return (value[0], value[-1]) if isinstance(value, Sequence) else (value, value)
+def _pair(value: Any, least: int) -> Pair | None:
+    """None for anything that PyTorch may refuse, or read in another way."""
+    values = value if isinstance(value, list | tuple) else [value]
+    whole = all(
+        isinstance(v, Integral) and not isinstance(v, bool) and int(v) >= least for v in values
+    )
+    return (int(values[0]), int(values[-1])) if whole and len(values) in (1, 2) else None
 
 
 def conv_geometry(conv: Mapping[str, Any], weight: Tensor) -> tuple[Pair, Pair, Pair, int] | None:
     """The stride, padding, dilation and groups, if opposite sides are padded alike."""
-    padding, dilation = conv["padding"], _pair(conv["dilation"])
-    if padding == "same":
-        reach = [d * (k - 1) for d, k in zip(dilation, weight.shape[2:], strict=True)]
-        if reach[0] % 2 or reach[1] % 2:
-            return None
-        padding = reach[0] // 2, reach[1] // 2
-    return (
-        _pair(conv["stride"]),
-        _pair(0 if padding == "valid" else padding),
-        dilation,
-        conv["groups"],
+    stride, dilation, padding = (
+        _pair(conv["stride"], 1),
+        _pair(conv["dilation"], 1),
+        conv["padding"],
     )
+    if isinstance(padding, str) and dilation:
+        reach = [d * (k - 1) for d, k in zip(dilation, weight.shape[2:], strict=True)]
+        same = padding == "same" and stride == (1, 1) and not (reach[0] % 2 or reach[1] % 2)
+        padding = [r // 2 for r in reach] if same else 0 if padding == "valid" else None
+    if not (stride and dilation and (padding := _pair(padding, 0))):
+        return None
+    return stride, padding, dilation, conv["groups"]
 
 
 def window(pool: Mapping[str, Any]) -> Window | None:
-    if pool["ceil_mode"] or pool["return_indices"] or _pair(pool["dilation"]) != (1, 1):
+    if pool["ceil_mode"] or pool["return_indices"] or _pair(pool["dilation"], 1) != (1, 1):
         return None
-    kernel = pool["kernel_size"]
-    return Window(_pair(kernel), _pair(pool["stride"] or kernel), _pair(pool["padding"]))
+    kernel, padding = _pair(pool["kernel_size"], 1), _pair(pool["padding"], 0)
+    stride = kernel if pool["stride"] is None else _pair(pool["stride"], 1)
+    if not (kernel and stride and padding) or any(2 * padding[i] > kernel[i] for i in (0, 1)):
+        return None
+    return Window(kernel, stride, padding)

@@ -6,8 +6,9 @@ each call that is taken over gives PyTorch's result but for rounding.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -22,35 +23,58 @@ from fastrobust.ops.backend import current_backend, fast_module
 # Handing a layer over costs more than it saves below this many values, or 512 times the products.
 _SMALL = 1 << 18
 _IN_PLACE = F.relu_, torch.relu_, Tensor.relu_
+_RESIZING = {Tensor.resize_, Tensor.resize_as_, Tensor.storage, Tensor.untyped_storage}
 
 
 def _least() -> int:
     return 0 if current_backend() == "fast" else _SMALL
 
 
-def _is_activation(x: Any) -> bool:
+def _is_plain(t: Any) -> bool:
+    """Whether its values are float32 in ordinary memory."""
     return (
-        isinstance(x, Tensor)
-        and x.is_cpu
-        and x.dtype == torch.float32
-        and x.layout == torch.strided
-        and x.ndim == 4
-        and x.numel() > 0
-        and x.is_contiguous(memory_format=torch.channels_last)
+        type(t) in (Tensor, nn.Parameter)
+        and t.is_cpu
+        and t.dtype == torch.float32
+        and t.layout == torch.strided
+        and not (t.is_neg() or t.is_nested)
     )
 
 
+def _is_activation(x: Any) -> bool:
+    """Whether PyTorch would answer it in channels-last order. Sizes of 1 can leave that open."""
+    if not _is_plain(x) or x.ndim != 4 or not x.numel() or min(x.shape[2:]) < 2:
+        return False
+    return x.stride(1) == 1 and x.is_contiguous(memory_format=torch.channels_last)
+
+
 def _per_channel(count: int, *tensors: Any) -> bool:
-    return all(t is None or (t.shape, t.dtype) == ((count,), torch.float32) for t in tensors)
+    return all(t is None or (_is_plain(t) and t.shape == (count,)) for t in tensors)
 
 
 def _undisturbed() -> bool:
-    """Checkpointing repeats calls out of our sight, and transforms hand over no real tensors."""
+    """Checkpointing repeats calls out of our sight, and the others must see every operation."""
     return not (
         torch.is_autocast_enabled("cpu")
         or torch._C._autograd._top_saved_tensors_default_hooks(True)
         or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+        or torch.autograd.forward_ad._current_level >= 0
     )
+
+
+def _shares(result: Any, value: Tensor) -> bool:
+    return isinstance(result, np.ndarray) or (
+        isinstance(result, Tensor) and torch._C._is_alias_of(result, value)  # type: ignore[attr-defined]
+    )
+
+
+class _Made(NamedTuple):
+    """An output of the kernels and, while it is unchanged, the BatchNorm that it comes from."""
+
+    origin: learning.Normalized | None = None
+    version: int = 0
+    rectified: bool = False
 
 
 class _Kernels(TorchFunctionMode):
@@ -58,9 +82,7 @@ class _Kernels(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._least = _least()
-        # The outputs of BatchNorm, each with whether a ReLU has followed.
-        self._origins = WeakIdKeyDictionary()
+        self._least, self._made = _least(), WeakIdKeyDictionary()
 
     def __torch_function__(
         self, func: Any, types: Sequence[type], args: tuple = (), kwargs: dict | None = None
@@ -68,62 +90,70 @@ class _Kernels(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
-        method, plain = _METHODS.get(func), all(kind is Tensor for kind in types)
-        if method and plain and args and _is_activation(args[0]) and _undisturbed():
+        method = _METHODS.get(func)
+        if method and args and _is_activation(args[0]) and _undisturbed():
             result = method(self, func, args, kwargs)
             if result is not None:
+                self._made.setdefault(result, _Made())
                 return result
-        if len(self._origins):  # Any other use may change a tensor, even unseen, through `.data`.
-            for value in tree_leaves((args, kwargs)):
-                if isinstance(value, Tensor):
-                    self._origins.pop(value, None)
-        return func(*args, **kwargs)
+        given = tree_leaves((args, kwargs)) if len(self._made) else ()
+        ours = [value for value in given if isinstance(value, Tensor) and value in self._made]
+        for value in ours:  # Any other use may change it, even unseen, through `.data`.
+            self._made[value] = _Made()
+            resized = func in _RESIZING or value is kwargs.get("out")
+            if resized and not value.untyped_storage().resizable():
+                value.data = value.data.clone()
+        result = func(*args, **kwargs)
+        for value in ours:
+            if any(_shares(each, value) for each in tree_leaves(result)):
+                learning.Relu.watch(value)
+        return result
+
+    def _origin(self, x: Tensor) -> _Made:
+        made = self._made.get(x, _Made())
+        return made if made.origin and made.version == x._version else _Made()
 
     def conv(self, func: Any, args: tuple, kwargs: dict) -> Tensor | None:
         conv = calls.named(calls.CONV, args, kwargs)
         x, weight, bias = conv["input"], conv["weight"], conv["bias"]
-        fits = weight.is_cpu and weight.dtype == x.dtype and weight.ndim == 4
+        fits = _is_plain(weight) and weight.ndim == 4 and weight.numel() > 0
         if not fits or weight.shape[1] != x.shape[1] or not _per_channel(len(weight), bias):
             return None
         geometry = calls.conv_geometry(conv, weight)
         if not geometry or not (filter := layers.Filter(weight, None, *geometry)).dense:
             return None
         shape = torch.Size(filter.output_shape(x, None))
-        if (
-            min(shape) < 1
-            or max(shape.numel(), shape.numel() * weight[0].numel() >> 9) < self._least
-        ):
+        work = max(shape.numel(), shape.numel() * weight[0].numel() >> 9)
+        if min(shape) < 1 or work < self._least:
             return None
-        origin, rectified = self._origins.get(x, (None, False))
+        origin, _, rectified = self._origin(x)
         return learning.Conv.apply(x, weight, bias, geometry, origin if rectified else None)
 
     def norm(self, func: Any, args: tuple, kwargs: dict) -> Tensor | None:
-        x, mean, variance, weight, bias, training, momentum, eps = calls.named(
-            calls.NORM, args, kwargs
-        ).values()
-        if not training or x.numel() < max(self._least, 2 * x.shape[1]):
+        x, *tensors, training, momentum, eps = calls.named(calls.NORM, args, kwargs).values()
+        running = [t for t in tensors[:2] if t is not None]
+        if not training or x.numel() < self._least or not _per_channel(x.shape[1], *tensors):
             return None
-        if not _per_channel(x.shape[1], mean, variance, weight, bias):
+        if len(running) == 1 or any(t.requires_grad for t in running) or not eps > 0:
             return None
-        origin, unbiased = learning.normalize(x, weight, bias, eps)
-        for running, new in ((mean, origin.statistics[0]), (variance, unbiased)):
-            if running is not None:
-                running.data.lerp_(new, momentum)
-        y = learning.Norm.apply(x, weight, bias, origin)
-        self._origins[y] = origin, False
+        origin, unbiased = learning.normalize(x, tensors[2], tensors[3], eps)
+        for statistic, new in zip(running, (origin.statistics[0], unbiased), strict=False):
+            statistic.data.lerp_(new, momentum)
+        y = learning.Norm.apply(*origin[:3], origin)
+        if y.requires_grad:
+            self._made[y] = _Made(origin, y._version)
         return y
 
     def relu(self, func: Any, args: tuple, kwargs: dict) -> Tensor | None:
-        x, in_place = calls.named(
-            {"input": None, "inplace": func in _IN_PLACE}, args, kwargs
-        ).values()
+        usual = {"input": None, "inplace": func in _IN_PLACE}
+        x, in_place = calls.named(usual, args, kwargs).values()
         if x.numel() < self._least or x.grad_fn is None or not torch.is_grad_enabled():
             return None
         if (signs := layers.sign_buffer(x, x.shape)) is None:
             return None
+        origin = self._origin(x).origin
         y = learning.Relu.apply(x, signs, bool(in_place))
-        if x in self._origins:
-            self._origins[y] = self._origins[x][0], True
+        self._made[y] = _Made(origin, y._version, True)
         return y
 
     def add(self, func: Any, args: tuple, kwargs: dict) -> Tensor | None:
@@ -135,12 +165,7 @@ class _Kernels(TorchFunctionMode):
         x, window = args[0], calls.window(calls.named(calls.POOL, args, kwargs))
         if not window or x.numel() < self._least or not layers.pools(x, window):
             return None
-        covered = all(2 * p <= k for p, k in zip(window.padding, window.kernel, strict=True))
-        return (
-            learning.MaxPool.apply(x, window)
-            if covered and min(window.output_shape(x)) > 0
-            else None
-        )
+        return learning.MaxPool.apply(x, window) if min(window.output_shape(x)) > 0 else None
 
 
 _METHODS: dict[Any, Callable[..., Tensor | None]] = {

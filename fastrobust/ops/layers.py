@@ -208,9 +208,10 @@ def max_unpool(
     """The input gradient of `max_pool`, for an input of this height and width, and the epilogue."""
     top, left = window.corners(grad)
     places = (top + taps // window.kernel[1]) * size[1] + left + taps % window.kernel[1]
-    y = grad.new_zeros(*grad.shape[:2], size[0] * size[1])
-    y = y.scatter_add(2, places.flatten(2), grad.flatten(2)).unflatten(2, size)
-    return pointwise.twin(channels_last(y), None, None, addend, gate)
+    planes = grad.shape[:2]
+    y = grad.new_zeros(*planes, size[0] * size[1])
+    y = y.scatter_add(2, places.flatten(2), grad.reshape(*planes, -1)).view(*planes, *size)
+    return pointwise.twin(y, None, None, addend, gate)
 
 
 def pools(x: Tensor, window: Window) -> bool:

@@ -19,6 +19,7 @@ from fastrobust.engine.survey import forget_surveys
 from fastrobust.evaluation.request import Attacks
 from fastrobust.files import owning
 from fastrobust.models.weights import fitted, read, savable
+from fastrobust.objectives.base import Objective
 from fastrobust.team import ALONE, Team, everyone, own_device
 from fastrobust.training.callbacks import Callback, Loss, Run, Warmup
 from fastrobust.training.epochs import Epochs, Saving
@@ -144,7 +145,8 @@ def train(
             They have no say in which weights are kept.
         keep: With `validation`, end with the ``"best"`` weights under attack, or the ``"last"``.
         device: Where to move the model. By default it stays where it is.
-        precision: ``"fp32"``, ``"bf16"``, or ``"auto"`` for bf16 on a GPU or with AMX.
+        precision: ``"fp32"``, ``"bf16"``, or ``"auto"`` for bf16 on a GPU, and for an
+            `Objective` on a CPU with AMX.
         out: A folder for the result, the metrics and a checkpoint, which is renewed after each
             epoch and every `save_seconds`. The same call continues from it.
         checkpoint_every: Also keep the weights of every so many epochs.
@@ -170,7 +172,7 @@ def train(
     forget_surveys(classifier)
     if path:
         savable(module)
-    usual = state.resolve_precision(precision, device, training=True)
+    usual = state.resolve_precision(precision, device, isinstance(objective, Objective))
     with ExitStack() as stack:
         team.from_leader(lambda: stack.enter_context(owning(path)))
         folder = team.from_leader(lambda: Folder(path) if path else None)

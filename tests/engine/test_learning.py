@@ -3,16 +3,20 @@
 import copy
 import gc
 import weakref
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torchvision
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import fastrobust as fr
 from fastrobust.engine import learning
+from fastrobust.engine.intercept import on_kernels
 from fastrobust.objectives.single import Clean
 from fastrobust.ops import memory
 from tests.engine.test_engine import PATTERNS, around, conv
@@ -25,6 +29,52 @@ def binarized(m, x):
     x = m.norm(m.a(x)).relu()
     x.data = (x.data > 0.3).to(x.dtype)
     return m.b(x)
+
+
+def pruned(m, x):
+    x = m.norm(m.a(x)).relu()
+    x[:, :9].data.mul_(x[:, :9].data > 0.5)
+    return m.b(x)
+
+
+def clamped_biases(m, x):
+    x = m.b(m.norm(m.a(x)).relu())
+    with torch.no_grad():
+        m.a.bias.clamp_(-1, 1), m.norm.bias.clamp_(-1, 1)
+    return x
+
+
+def changed_unseen(m, x):
+    h = m.norm(m.a(x))
+    with torch._C.DisableTorchFunction():
+        h.add_(3 * x)
+    return m.b(h.relu())
+
+
+class Stop(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return None
+
+
+def freed(m, x):
+    h = m.a(x.repeat(1, 1, 3, 3).contiguous(memory_format=torch.channels_last))
+    y = h * 2
+    h.untyped_storage().resize_(0)
+    return y
+
+
+def tangent(m, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(m.a(forward_ad.make_dual(x, x)).relu()).tangent
+
+
+def grey(m, x):
+    return m.c(x.mean(1, keepdim=True)).relu().view(len(x), -1).view(x.shape)
 
 
 def scaled_in_place(m, x):
@@ -56,6 +106,16 @@ MODELS = {name: make for name, make in PATTERNS.items() if "torchvision" not in 
     "norm_without_relu": lambda: around(lambda m, x: m.b(m.norm(m.a(x)))),
     "norm_twice": lambda: around(lambda m, x: m.b(m.norm(m.a(m.norm(x).relu())).relu())),
     "far_from_zero": lambda: around(lambda m, x: m.b(m.norm(x + 30).tanh())),
+    **{
+        f.__name__: partial(around, f)
+        for f in (pruned, clamped_biases, changed_unseen, freed, tangent)
+    },
+    "grey": lambda: around(grey, c=conv(1)),
+    "no_gradient": lambda: around(lambda m, x: m.b(Stop.apply(m.norm(m.a(x) + x).relu()))),
+    "numpy_sizes": lambda: around(
+        lambda m, x: F.max_pool2d(m.a(x.repeat(1, 1, 3, 3)), np.int64(2)),
+        a=conv(padding=np.int64(1)),
+    ),
     "frozen": frozen,
     "checkpoint": checkpointed(False),
     "reentrant_checkpoint": checkpointed(True),
@@ -111,6 +171,48 @@ def test_a_gradient_can_be_differentiated_again(name, fast):
     for weight in (*model.parameters(), *exact.parameters()):
         weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
     assert_same_state(model, exact)
+
+
+def test_a_backward_pass_can_be_batched(fast):
+    model, factors = MODELS["pools"](), torch.tensor([1.0, -2.0])
+    loss = Clean()(model, X, Y)
+    (one,) = torch.autograd.grad(loss, model.stem.weight, retain_graph=True)
+    (both,) = torch.autograd.grad(loss, model.stem.weight, factors, is_grads_batched=True)
+    assert_close(both, torch.stack([one, -2 * one]), one.abs().max())
+
+
+REFUSED = [
+    lambda x, w: F.conv2d(x, w, padding=-1),
+    lambda x, w: F.conv2d(x, w, stride=0),
+    lambda x, w: F.conv2d(x, w, stride=(1, 1, 1)),
+    lambda x, w: F.conv2d(x, w, stride=2, padding="same"),
+    lambda x, w: F.conv2d(x, w, padding="bad"),
+    lambda x, w: F.conv2d(x, w[:, :3]),
+    lambda x, w: F.conv2d(x[..., :2, :2].contiguous(memory_format=torch.channels_last), w),
+    lambda x, w: F.max_pool2d(x, 2, stride=0),
+    lambda x, w: F.max_pool2d(x, 0, stride=1),
+    lambda x, w: F.max_pool2d(x, 2, padding=2),
+    lambda x, w: F.batch_norm(x, torch.zeros(16), None, training=True),
+    lambda x, w: F.batch_norm(x, None, None, torch.ones(3), training=True),
+]
+
+
+@pytest.mark.parametrize("call", REFUSED)
+def test_what_pytorch_refuses_gets_its_error(call, fast):
+    x, weight = torch.rand(2, 8, 8, 16).movedim(3, 1), torch.rand(16, 16, 3, 3)
+    with pytest.raises((RuntimeError, ValueError)) as want:
+        call(x, weight)
+    with pytest.raises(want.type) as got, on_kernels(nn.Identity(), x, 1):
+        call(x, weight)
+    assert str(got.value) == str(want.value)
+
+
+def test_a_tensor_without_values_of_its_own_never_reaches_a_kernel(fast):
+    x, weight = torch.rand(2, 8, 8, 16).movedim(3, 1), torch.rand(16, 16, 3, 3)
+    with on_kernels(nn.Identity(), x, 1):
+        negated, meta = F.conv2d(x._neg_view(), weight), F.conv2d(x.to("meta"), weight.to("meta"))
+    torch.testing.assert_close(negated, -F.conv2d(x, weight))
+    assert meta.is_meta
 
 
 def nodes(loss):

@@ -341,22 +341,29 @@ def test_a_second_process_waits_for_the_first(tmp_path):
 
 
 @pytest.mark.parametrize("amx", [False, True])
-def test_auto_is_bf16_on_amx_and_a_run_keeps_the_precision_it_began_with(amx, tmp_path, monkeypatch):
+def test_auto_is_bf16_on_amx_and_a_run_keeps_the_precision_it_began_with(
+    amx, tmp_path, monkeypatch
+):
     seen = []
 
-    def loss(model, x, y):
-        seen.append(torch.is_autocast_enabled("cpu"))
-        if len(seen) == 2:
-            raise KeyboardInterrupt
-        return model(x).square().mean()
+    class Watch(fr.Callback):
+        def before_step(self, run):
+            if run.step == 1 and len(seen) == 1:
+                seen.append("stopped")
+                raise KeyboardInterrupt
+
+    def note(module, args, output):
+        if module.training and len(output) == 4:
+            seen.append(output.dtype)
 
     def train(has_amx):
         monkeypatch.setattr(fr.engine.state, "has_amx", lambda: has_amx)
-        data = torch.full((4, 3), 0.5), torch.arange(4) % 2
-        fr.train(nn.Linear(3, 2), data, loss, epochs=3, out=tmp_path, verbose=False)
+        (model := nn.Linear(3, 2)).register_forward_hook(note)
+        data, options = (torch.full((4, 3), 0.5), [0, 1, 0, 1]), {"epochs": 3, "verbose": False}
+        fr.train(model, data, fr.Clean(), out=tmp_path, callbacks=[Watch()], **options)
 
     with pytest.raises(KeyboardInterrupt):
         train(amx)
-    with warnings.catch_warnings(action="ignore"):  # That `seen` has changed.
-        train(not amx)
-    assert seen == [amx] * 4
+    train(not amx)
+    dtype = torch.bfloat16 if amx else torch.float32
+    assert seen == [dtype, "stopped", dtype, dtype]
