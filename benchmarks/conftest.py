@@ -16,7 +16,7 @@ from fastrobust.engine.state import has_amx
 from tests.check_data import FOLDER, load_check_data
 
 GPU = torch.cuda.is_available()
-BUDGET = 3 if GPU else 10  # Seconds for the rounds of one race, of which there is at least one.
+BUDGET = 3 if GPU else 5  # Seconds for the rounds of one race, of which there is at least one.
 
 
 def pytest_benchmark_update_machine_info(config, machine_info):

@@ -54,4 +54,9 @@ def carlini_wagner(subject, steps, rounds, lr):
     def make(attacks):
         return attacks.L2CarliniWagnerAttack(rounds, steps, lr)
 
-    return _installed(foolbox=_foolbox(subject, make))
+    def contender(foolbox):
+        run = _foolbox(subject, make)(foolbox)
+        # Where it fails it returns a black image, which is no break.
+        return lambda: (z := run()).where(z.any((1, 2, 3), keepdim=True), subject.x)
+
+    return _installed(foolbox=contender)

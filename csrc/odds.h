@@ -3,6 +3,8 @@
 void odds(const float* logits, const Index* anchor, float sign, float* out, Index rows, Index width) {
   constexpr float kFlatSpread = 0.05f, kSharpSpread = 10;
   for (Index r = 0; r < rows; ++r, logits += width, out += width) {
+    if (anchor[r] < 0 || anchor[r] >= width)
+      throw std::out_of_range("Class " + std::to_string(anchor[r]) + " is not among the model's " + std::to_string(width));
     float low = kInfinity, high = -kInfinity, rival = -kInfinity, total = 0;
     for (Index i = 0; i < width; ++i) {
       low = std::min(low, logits[i]);

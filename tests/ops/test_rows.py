@@ -194,3 +194,8 @@ def test_log_odds_ascent_matches_its_twin(kernels, scale, classes):
         got = kernels.module.log_odds_ascent(logits, anchor, sign)
         want = rows.log_odds_ascent.twin(logits, anchor, sign)
         torch.testing.assert_close(got, want, rtol=0, atol=1e-5, equal_nan=True)
+
+
+def test_log_odds_ascent_refuses_a_class_that_the_logits_lack(cpp):
+    with pytest.raises(IndexError, match="Class 3 is not among"):
+        cpp.module.log_odds_ascent(torch.randn(2, 3), torch.tensor([0, 3]), 1.0)
