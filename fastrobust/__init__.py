@@ -1,6 +1,6 @@
 """Train image classifiers to withstand attacks they never saw, and measure whether they do."""
 
-from fastrobust import data, models, ops, presets, testing
+from fastrobust import analysis, data, models, ops, presets, testing
 from fastrobust.attacks.apgd import APGD, apgd
 from fastrobust.attacks.autoattack import AutoAttack
 from fastrobust.attacks.carlini_wagner import CW2, carlini_wagner
@@ -40,6 +40,8 @@ from fastrobust.threats import (
 from fastrobust.training.atvr import train_atvr
 from fastrobust.training.callbacks import Callback, Warmup
 from fastrobust.training.loop import train
+from fastrobust.training.optimizers import Milestones
+from fastrobust.training.pretraining import Pretraining
 from fastrobust.training.projection import GradientProjection
 from fastrobust.training.rex import RExSchedule, train_rex
 from fastrobust.training.tensorboard import TensorBoard
@@ -76,8 +78,10 @@ __all__ = [
     "Linf",
     "MSDAttack",
     "Max",
+    "Milestones",
     "Noise",
     "Objective",
+    "Pretraining",
     "REx",
     "RExSchedule",
     "ReColor",
@@ -89,6 +93,7 @@ __all__ = [
     "Warmup",
     "Wasserstein",
     "accelerate",
+    "analysis",
     "apgd",
     "carlini_wagner",
     "combine",

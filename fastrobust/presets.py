@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fastrobust import ops
+from fastrobust.attacks.apgd import APGD
 from fastrobust.attacks.carlini_wagner import CW2
 from fastrobust.attacks.configured import Configured
 from fastrobust.attacks.deepfool import DeepFool
@@ -30,6 +31,8 @@ __all__ = [
     "PaperPGD",
     "Tunings",
 ]
+
+_OVERSHOOT = 1.02  # The authors' DeepFool reaches this many times the paper's radius.
 
 
 class _OnePixel(L1):
@@ -83,7 +86,7 @@ class PaperPGD(PGD):
 class Tunings:
     """One data set's attacks. The `_hard` ones have a bullet in the paper, and stay unseen."""
 
-    p1: PGD
+    p1: PGD | APGD
     p2: PGD
     pinf: PGD
     deepfool: DeepFool
@@ -110,6 +113,20 @@ class Tunings:
     def unseen(self) -> dict[str, Configured]:
         return self._named("pinf_hard", "deepfool_hard", "cw2_hard")
 
+    @property
+    def corrected(self) -> "Tunings":
+        """With APGD for P1, and DeepFool within the paper's radius."""
+
+        def within(attack: DeepFool) -> DeepFool:
+            return replace(attack, threat=Linf(attack.threat.eps / _OVERSHOOT))
+
+        return replace(
+            self,
+            p1=APGD(self.p1.threat, steps=self.p1.steps),
+            deepfool=within(self.deepfool),
+            deepfool_hard=within(self.deepfool_hard),
+        )
+
 
 def _pgds(
     radii: tuple[float, float, float], sizes: tuple[float, float, float], steps: int, sparse: float
@@ -122,8 +139,7 @@ def _pgds(
 
 
 def _deepfool(eps: float, steps: int) -> DeepFool:
-    """The authors' code overshoots its radius, so the true one is 1.02 times the paper's."""
-    return DeepFool(Linf(1.02 * eps), steps=steps)
+    return DeepFool(Linf(_OVERSHOOT * eps), steps=steps)
 
 
 REX_MNIST = Tunings(

@@ -86,7 +86,7 @@ def test_a_pretrained_model_is_its_publishers_and_is_attacked_as_on_the_referenc
 
 def test_the_reference_lists_every_public_name():
     page = (Path(__file__).parents[1] / "docs" / "api.md").read_text()
-    modules = fr, fr.models, fr.data, fr.ops, fr.testing
+    modules = fr, fr.analysis, fr.models, fr.data, fr.ops, fr.testing
     assert not {name for module in modules for name in module.__all__} - set(
         re.findall(r"\w+", page)
     )

@@ -178,4 +178,25 @@ class Separate:
         return distance, torch.zeros_like(y, dtype=torch.bool)
 
 
-Goal = Misclassify | Diverge | Separate
+@dataclass(frozen=True)
+class Distance:
+    """Take a layer's values away from the targets in l2 or, with a `sign` of -1, to them."""
+
+    layer: Layer = None
+    sign: int = 1
+    lanes: ClassVar[int] = 1
+    needs_clean: ClassVar[bool] = False
+
+    def aim(self, y: Tensor, target: Tensor, clean: Tensor) -> Tensor:
+        return target
+
+    def ascent(self, features: Tensor, y: Tensor, target: Tensor) -> Tensor:
+        up = rows.pair_ascent(torch.stack([features, target]).flatten(2))[1][0]
+        return self.sign * up.view(features.shape)
+
+    def measure(self, features: Tensor, y: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        distance = (features - target).flatten(1).norm(dim=1)
+        return self.sign * distance, torch.zeros_like(y, dtype=torch.bool)
+
+
+Goal = Misclassify | Diverge | Separate | Distance

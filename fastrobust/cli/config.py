@@ -1,20 +1,19 @@
-"""A run's settings: a recipe or a TOML file, with overrides."""
+"""A run's settings: a recipe or a TOML file, with what it extends and with overrides."""
 
 import inspect
 import re
 import tomllib
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from importlib import resources
-from pathlib import Path
+from functools import cached_property
 from typing import Any
 
 import fastrobust as fr
 from fastrobust.checks import suggest
-from fastrobust.cli import expressions
+from fastrobust.cli import catalogue, expressions
+from fastrobust.cli.catalogue import Table
 from fastrobust.cli.subjects import Data, Model
 
-Table = dict[str, Any]
 
 
 def _keywords(function: Callable, *others: str) -> list[str]:
@@ -22,7 +21,7 @@ def _keywords(function: Callable, *others: str) -> list[str]:
     return [name for name in names if name not in ("model", "data", "out", "verbose", *others)]
 
 
-_TOP = "description", "objective"
+_TOP = "description", "extends", "protocol", "objective"
 SECTIONS: dict[str, Collection[str] | None] = {
     "values": None,
     "model": _keywords(Model),
@@ -30,26 +29,10 @@ SECTIONS: dict[str, Collection[str] | None] = {
     "train": _keywords(fr.train, "objective"),
     "evaluate": _keywords(fr.evaluate),
 }
+_TRAINING = "objective", "model", "data", "train"
 _OBJECTS = "threats", "validation_threats", "unseen", "callbacks"  # Their text is an expression.
-_ASIDE = re.compile(r"evaluate\b|data\.root$|train\.(device|save_seconds|checkpoint_every)$")
+_ASIDE = re.compile(r"(evaluate|protocol)\b|data\.root$|train\.(device|save_seconds|checkpoint_every)$")
 _TEXT = "name", "weights", "source", "test", "root", "freeze", "groups"
-
-
-def recipes() -> dict[str, str]:
-    """The text of each, by name."""
-    files = sorted(resources.files("fastrobust.recipes").iterdir(), key=lambda file: file.name)
-    return {f.name[:-5]: f.read_text("utf-8") for f in files if f.name.endswith(".toml")}
-
-
-def _text(name: str) -> str:
-    if name in recipes():
-        return recipes()[name]
-    if not Path(name).is_file():
-        raise FileNotFoundError(
-            f"{name} is no file, and no recipe.{suggest(name, recipes())} `fastrobust recipes` "
-            "lists them."
-        )
-    return Path(name).read_text("utf-8-sig")
 
 
 def _paths(table: Table) -> list[str]:
@@ -75,12 +58,49 @@ def _check(table: Table) -> None:
         for key in section if SECTIONS.get(name) else ():
             if f"{name}.{key}" not in _paths(table):
                 raise _unknown(f"{name}.{key}", table)
+
+
+def _check_whole(table: Table) -> None:
     for needed in ("objective", "model.name", "data.source"):
         section, _, key = needed.rpartition(".")
         if key not in (table.get(section, {}) if section else table):
             raise ValueError(
                 f"The settings lack {needed}. `fastrobust recipes NAME` shows a whole file."
             )
+
+
+def _follow(table: Table, name: Any) -> None:
+    """Evaluate by a protocol, in place of any evaluation so far. Its values are defaults."""
+    if name == "none":
+        for key in ("protocol", "evaluate"):
+            table.pop(key, None)
+        return
+    protocol = catalogue.read("protocol", name)
+    _check({key: protocol.get(key, {}) for key in ("values", "evaluate")})
+    table["values"] = protocol.get("values", {}) | table.get("values", {})
+    table |= {"protocol": name, "evaluate": protocol.get("evaluate", {})}
+
+
+def _inherited(name: str, chain: Sequence[str] = ()) -> Table:
+    """A file's keys replace those of the file that it extends, within each section."""
+    if name in chain:
+        raise ValueError(f"{name} extends itself: {' extends '.join([*chain, name])}.")
+    own = catalogue.read("recipe", name)
+    _check(own)
+    table = _inherited(own.pop("extends"), [*chain, name]) if "extends" in own else {}
+    if "protocol" in own:
+        _follow(table, own["protocol"])
+    for key, value in own.items():
+        if key in SECTIONS:
+            merged = table.get(key, {}) | value
+            table[key] = {k: v for k, v in merged.items() if v != "none"}
+        else:
+            table[key] = value
+    return {key: value for key, value in table.items() if value != "none"}
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].strip()
 
 
 def _override(table: Table, text: str) -> str:
@@ -94,6 +114,11 @@ def _override(table: Table, text: str) -> str:
         key = f"{next(homes, '')}.{key}"
     if key != "evaluate" and ".".join(key.split(".")[:2]) not in paths:
         raise _unknown(key.lstrip("."), table)
+    if key == "extends":
+        raise ValueError("extends belongs in a file. Name the other recipe in place of this one.")
+    if key == "protocol":
+        _follow(table, "none" if value.lower() == "none" else value)
+        return key
     *sections, last = key.split(".", 2)
     for section in sections:
         if not isinstance(table := table.setdefault(section, {}), dict):
@@ -118,22 +143,45 @@ class Config:
 
     @classmethod
     def of(cls, name: str, overrides: Sequence[str]) -> "Config":
-        try:
-            table = tomllib.loads(_text(name))
-        except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-            raise ValueError(
-                f'{name} is not TOML in UTF-8: {error}. Text and fractions need quotes: "8/255".'
-            ) from None
-        for section in SECTIONS.keys() & table.keys():
-            if not isinstance(table[section], dict):
-                _check(table)
-        keys = {text: _override(table, text) for text in overrides}
+        table = _inherited(name)
+        ordered = sorted(overrides, key=lambda text: key_of(text) != "protocol")
+        keys = {text: _override(table, text) for text in ordered}
         _check(table)
-        return cls(table, sorted(text for text, key in keys.items() if not _ASIDE.match(key)))
+        _check_whole(table)
+        config = cls(table, [])
+        for key in keys.values():
+            if key.startswith("values.") and key.split(".")[1] in {*config.values} - config.needed:
+                raise ValueError(f"Nothing in these settings uses {key}, so it would have no effect.")
+        trained = config.used(*(table.get(part) for part in _TRAINING))
+        aside = {f"values.{key}" for key in config.protocol.get("values", {}).keys() - trained}
+        config.points.extend(
+            sorted(text for text, key in keys.items() if not (key in aside or _ASIDE.match(key)))
+        )
+        return config
+
+    @cached_property
+    def protocol(self) -> Table:
+        return catalogue.read("protocol", self.table["protocol"]) if "protocol" in self.table else {}
+
+    @cached_property
+    def values(self) -> expressions.Values:
+        return expressions.Values(self.table.get("values", {}))
 
     @property
-    def values(self) -> Table:
-        return {name: expressions.plain(v) for name, v in self.table.get("values", {}).items()}
+    def needed(self) -> set[str]:
+        return self.used(*(self.table.get(part) for part in (*_TRAINING, "evaluate")))
+
+    def used(self, *settings: Any) -> set[str]:
+        """The values that these settings name, and those that they name in turn."""
+        given, found, due = self.table.get("values", {}), set[str](), list(settings)
+        while due:
+            if isinstance(item := due.pop(), dict | list):
+                due += item.values() if isinstance(item, dict) else item
+            elif isinstance(item, str):
+                new = (expressions.names_in(item) & given.keys()) - found
+                found |= new
+                due += [given[name] for name in new]
+        return found
 
     def build(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -144,7 +192,7 @@ class Config:
 
     def section(self, name: str) -> Table:
         def read(key: str, value: Any) -> Any:
-            if key in _OBJECTS:
+            if key in _OBJECTS or (key == "scheduler" and "(" in str(value)):
                 return self.build(value)
             return value if key in _TEXT else expressions.plain(value, self.values)
 

@@ -2,7 +2,7 @@
 
 import ast
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import is_dataclass, replace
 from typing import Any
 
@@ -55,6 +55,10 @@ def _value(node: ast.expr, values: Mapping[str, Any]) -> Any:
             return [inner(item) for item in items]
         case ast.Dict(keys, items) if None not in keys:
             return {inner(k): inner(item) for k, item in zip(keys, items, strict=True) if k}
+        case ast.IfExp(test, body, other):
+            if not isinstance(choice := inner(test), bool):
+                raise ValueError(f"{ast.unparse(test)} must be true or false, but is {choice!r}.")
+            return inner(body if choice else other)
         case ast.UnaryOp(ast.USub(), operand):
             return -inner(operand)
         case ast.BinOp(left, sign, right) if type(sign) in _OPERATORS:
@@ -82,18 +86,62 @@ def read(text: str, values: Mapping[str, Any] | None = None) -> Any:
         raise ValueError(f"In {text!r}: {error}") from None
 
 
+def names_in(text: str) -> set[str]:
+    try:
+        nodes = ast.walk(ast.parse(text.strip(), mode="eval"))
+    except (SyntaxError, ValueError):
+        return set()
+    return {node.id for node in nodes if isinstance(node, ast.Name)}
+
+
 def plain(value: Any, values: Mapping[str, Any] | None = None) -> Any:
     """Text that spells numbers, such as ``"8/255"``, as those numbers. The rest stays as it is."""
     if isinstance(value, list):
         return [plain(item, values) for item in value]
-    if not isinstance(value, str):
+    if not isinstance(value, str) or names_in(value) - {*(values or ()), "true", "false"}:
         return value
     try:
-        parsed = ast.parse(value.strip(), mode="eval")
-        names = {node.id for node in ast.walk(parsed) if isinstance(node, ast.Name)}
-        return read(value, values) if names <= {*(values or ()), "true", "false"} else value
-    except (SyntaxError, ValueError):
+        return read(value, values)
+    except ValueError:
         return value
+
+
+class Values(Mapping[str, Any]):
+    """A config's own names, each read when it is first needed.
+
+    Text is an expression if it has a bracket, or names only values and this library's classes and
+    presets, in their own case. Other text stays text.
+    """
+
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        self._given, self._known, self._open = given, dict[str, Any](), set[str]()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._given)
+
+    def __len__(self) -> int:
+        return len(self._given)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._given
+
+    def _read(self, value: Any) -> Any:
+        if not isinstance(value, str):
+            return plain(value, self)
+        names = names_in(value)
+        spelt = "(" in value or "[" in value or (names and names <= {*self, *NAMES})
+        return read(value, self) if spelt else plain(value)
+
+    def __getitem__(self, name: str) -> Any:
+        if name in self._open:
+            raise ValueError(f"the value {name!r} depends on itself.")
+        if name not in self._known:
+            self._open.add(name)
+            try:
+                self._known[name] = self._read(self._given[name])
+            finally:
+                self._open.remove(name)
+        return self._known[name]
 
 
 def named_threat(text: str) -> tuple[str | None, Any]:

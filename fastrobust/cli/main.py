@@ -2,8 +2,8 @@
 
 import json
 import os
+import shlex
 import sys
-import tomllib
 import warnings
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -14,11 +14,12 @@ from typer import Argument, Option
 
 import fastrobust as fr
 from fastrobust.checks import check_choice
-from fastrobust.cli import config, expressions, runs
+from fastrobust.cli import catalogue, config, expressions, published, runs, tabulate
 from fastrobust.cli import demo as demonstration
+from fastrobust.cli import reproduce as reproduction
+from fastrobust.cli.beside import Finished, beside, text_of_run
 from fastrobust.cli.doctor import examine
 from fastrobust.cli.subjects import Data, Model
-from fastrobust.cli.tabulate import tabulate
 from fastrobust.evaluation.request import text_of
 from fastrobust.files import written
 from fastrobust.tables import format_table
@@ -34,7 +35,11 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Overrides = Annotated[
+    list[str] | None, Argument(help="key=value or section.key=value; none removes a key.")
+]
 _FORMATS = {".json": "json", ".csv": "csv", ".tex": "latex", ".html": "html"}
+_FIGURES = ".png", ".pdf", ".svg"
 
 
 def _show(text: str) -> None:
@@ -42,12 +47,14 @@ def _show(text: str) -> None:
         print(text.rstrip("\n"), flush=True)
 
 
+def _listing(entries: dict[str, Any]) -> str:
+    return format_table(("", ""), [*entries.items()], False).lstrip()
+
+
 @app.command()
 def train(
     recipe: Annotated[str, Argument(help="A recipe's name, or a TOML file.")],
-    overrides: Annotated[
-        list[str] | None, Argument(help="key=value or section.key=value; none removes a key.")
-    ] = None,
+    overrides: Overrides = None,
     out: Annotated[Path | None, Option(help="By default runs/RECIPE,OVERRIDES.")] = None,
     json_: Json = False,
 ) -> None:
@@ -63,9 +70,41 @@ def train(
     settings = config.Config.of(recipe, overrides or [])
     out = out or runs.usual_folder(recipe, settings.points)
     with redirect_stdout(sys.stderr):
-        history, report = runs.train(settings, out)
-    result = {"out": out, "history": history, "report": report and report.data()}
-    _show(as_json(result) if json_ else f"{report}\n" * bool(report) + f"Saved in {out}")
+        history, run = runs.train(settings, out)
+    paper = run and beside({"here": [run]})
+    result = {"out": out, "history": history, "report": run and run.report.data()}
+    result["paper"] = paper and json.loads(paper.to_json())
+    _show(as_json(result) if json_ else (f"{text_of_run(run)}\n" if run else "") + f"Saved in {out}")
+
+
+@app.command()
+def reproduce(
+    table: Annotated[str | None, Argument(help="A table's name, or a TOML file.")] = None,
+    overrides: Overrides = None,
+    list_: Annotated[bool, Option("--list", help="Only print each run's command.")] = False,
+    json_: Json = False,
+) -> None:
+    """Train and evaluate every row of a paper's table, and print it. With no name, list them.
+
+    Runs that are finished are not repeated, so the commands of --list can go to a cluster first.
+
+    \b
+    Examples:
+      fastrobust reproduce atvr-1
+      fastrobust reproduce rex-1 epochs=20 start=10 authors=true
+      fastrobust reproduce atvr-6 --list
+    """
+    if table is None:
+        listed = catalogue.descriptions("table")
+        return _show(json.dumps(listed) if json_ else _listing(listed))
+    rows = published.read_table(table)
+    steps = reproduction.plan(rows, overrides or [])
+    if list_:
+        lines = [shlex.join(["fastrobust", "train", *step.words]) for step in steps]
+        return _show(json.dumps(lines) if json_ else "\n".join(lines))
+    with redirect_stdout(sys.stderr):
+        summary = tabulate.summary(reproduction.reproduce(rows, steps))
+    _show(summary.to_json() if json_ else str(summary))
 
 
 @app.command()
@@ -132,20 +171,41 @@ def report(
         Option(help="By default text, or what --out's ending says."),
     ] = None,
     out: Annotated[Path | None, Option(help="A file to write in place of printing.")] = None,
+    protocol: Annotated[str | None, Option(help="Whose columns, if a run has several.")] = None,
+    curves: Annotated[bool, Option("--curves", help="The accuracies during training.")] = False,
     json_: Json = False,
 ) -> None:
     """Show a saved report, or a table of several with the mean and deviation over seeds.
+
+    An --out that ends in .png, .pdf or .svg gets a figure.
 
     \b
     Examples:
       fastrobust report runs/mine --out report.html
       fastrobust report runs/atvr-cifar10,* --out table.tex
+      fastrobust report runs/atvr-cifar10,lam=* --out sweep.pdf
+      fastrobust report runs/rex-mnist-avg runs/rex-mnist-avg-rex --curves --out curves.png
       fastrobust report 'AT=runs/at-seed*' 'AT-VR=runs/vr-seed*'
     """
     kind = "json" if json_ else format or _FORMATS.get(out.suffix if out else "", "text")
-    table = tabulate(folders, examples=kind == "html")
+    drawn = out is not None and out.suffix.lower() in _FIGURES
+    if drawn and kind != "text":
+        raise ValueError(f"{out} would hold a figure, and not {kind}. Use another ending.")
+    table: Any = tabulate.curves(folders) if curves else tabulate.runs_in(folders, kind == "html", protocol)
+    if drawn:
+        rows = {folders[0]: [table]} if isinstance(table, Finished) else table
+        (table if curves else tabulate.sweep(rows)).figure(out)
+        return
+    if isinstance(table, Finished):
+        table = text_of_run(table) if kind == "text" else table.report
+    elif not curves:
+        table = tabulate.summary(table)
     if kind != "text" and not hasattr(table, f"to_{kind}"):
-        raise ValueError(f"Only a single report can be {kind}. Use text, json, csv or latex.")
+        raise ValueError(
+            f"Curves cannot be {kind}. Use text, json or a figure."
+            if curves
+            else f"Only a single report can be {kind}. Use text, json, csv or latex."
+        )
     if out and fr.evaluation.storage.is_index(out):
         raise ValueError(f"{out} is the index of a saved report. Use another file.")
     text = written(f"{table}\n" if kind == "text" else getattr(table, f"to_{kind}")(), out)
@@ -157,21 +217,23 @@ def report(
 def recipes(
     name: Annotated[str | None, Argument(help="Print this one's file.")] = None, json_: Json = False
 ) -> None:
-    """List the recipes, or print one to start a file of your own from.
+    """List the recipes and the protocols, or print one to start a file of your own from.
+
+    With --json, a recipe comes with all that it inherits.
 
     \b
     Examples:
       fastrobust recipes
       fastrobust recipes atvr-cifar10 > mine.toml
     """
-    texts = config.recipes()
-    if name is not None:
-        check_choice("The recipe", name, texts)
-        return _show(json.dumps(tomllib.loads(texts[name])) if json_ else texts[name])
-    listed = {name: tomllib.loads(text)["description"] for name, text in texts.items()}
-    _show(
-        json.dumps(listed) if json_ else format_table(("", ""), [*listed.items()], False).lstrip()
-    )
+    listed, protocols = map(catalogue.descriptions, ("recipe", "protocol"))
+    if name is None:
+        text = f"{_listing(listed)}\n\nProtocols, for protocol=NAME:\n{_listing(protocols)}"
+        return _show(json.dumps(listed) if json_ else text)
+    check_choice("The recipe", name, listed | protocols)
+    kind = "recipe" if name in listed else "protocol"
+    whole = config.Config.of(name, []).table if name in listed else catalogue.read(kind, name)
+    _show(json.dumps(whole) if json_ else catalogue.texts(kind)[name])
 
 
 @app.command()
@@ -194,7 +256,7 @@ def doctor(json_: Json = False) -> None:
       fastrobust doctor --json
     """
     found, healthy = examine()
-    _show(json.dumps(found) if json_ else format_table(("", ""), [*found.items()], False).lstrip())
+    _show(json.dumps(found) if json_ else _listing(found))
     raise typer.Exit(not healthy)
 
 

@@ -1,15 +1,19 @@
-"""Finds the reports that the command `report` is given, and the rows that they belong to."""
+"""Finds the runs that the command `report` is given, and makes their table or figure."""
 
 import glob
 import json
 import re
+import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import fastrobust as fr
+from fastrobust.analysis.runs import Curves, Sweep
+from fastrobust.cli.beside import Finished, beside
+from fastrobust.cli.published import differences, flat
 from fastrobust.cli.runs import EVALUATION, SEED
+from fastrobust.evaluation.combine import Summary
 from fastrobust.evaluation.storage import INDEX
 from fastrobust.training import folder as training
 
@@ -40,8 +44,8 @@ def _differences(places: Sequence[Path]) -> list[str]:
     return sorted(key for key in keys if len({repr(run[key]) for run in runs if key in run}) > 1)
 
 
-def tabulate(texts: Sequence[str], examples: bool) -> Any:
-    """One report, or a row for each name. Folders that differ only in their seed share one."""
+def runs_in(texts: Sequence[str], examples: bool, protocol: str | None) -> Finished | dict[str, list[Finished]]:
+    """One run, or a row for each name. Folders that differ only in their seed share one."""
     rows, named = defaultdict[str, list[Path]](list), [_named(text) for text in texts]
     for name, folders in named:
         for folder in folders:
@@ -54,9 +58,15 @@ def tabulate(texts: Sequence[str], examples: bool) -> Any:
             f"These runs have no evaluation yet: {'; '.join(unfinished)}. Repeat their commands, "
             "or leave them out."
         )
+
+    def load(place: Path, examples: bool = False) -> Finished:
+        report = fr.Report.load(place, examples=examples)
+        run = Finished.load(report, place.parent if place.name == EVALUATION else None)
+        return run.under(protocol) if protocol else run
+
     automatic = not any(name for name, _ in named)
     if automatic and len(everywhere) == 1:
-        return fr.Report.load(everywhere[0], examples=examples)
+        return load(everywhere[0], examples)
     for name, places in rows.items():
         if odd := _differences(places):
             raise ValueError(
@@ -64,4 +74,36 @@ def tabulate(texts: Sequence[str], examples: bool) -> Any:
                 f"{' and '.join(odd)}. Give them rows of their own with NAME=FOLDER."
             )
     short = {Path(name).name: places for name, places in rows.items()}
-    return fr.combine(short if automatic and len(short) == len(rows) else rows)
+    chosen = short if automatic and len(short) == len(rows) else rows
+    return {name: list(map(load, places)) for name, places in chosen.items()}
+
+
+def summary(rows: Mapping[str, Sequence[Finished]]) -> Summary:
+    return beside(rows) or fr.combine({name: [r.report for r in own] for name, own in rows.items()})
+
+
+def sweep(rows: Mapping[str, Sequence[Finished]]) -> Sweep:
+    """Against a setting, if the rows differ in that one number alone. It has no published rows."""
+    cells = (whole := summary(rows)).cells
+    for note in whole.notes:
+        if note.startswith("Warning"):
+            warnings.warn(note.removeprefix("Warning").lstrip(": "), stacklevel=1)
+    ours, settings = Summary({row: cells[row] for row in rows}, []), [o[0].settings for o in rows.values()]
+    odd = {k for s in settings for k in differences(settings[0], s)} if all(settings) else set()
+    if len(odd) == 1:
+        places = [flat(each).get(key := min(odd)) for each in settings]
+        if all(type(p) in (int, float) for p in places) and len(set(places)) == len(places):
+            return Sweep(ours, key.partition(".")[2], places)  # type: ignore[arg-type]
+    return Sweep(ours)
+
+
+def curves(texts: Sequence[str]) -> Curves:
+    """Each folder is a line of its own. Its run need not be finished."""
+    histories = {}
+    for name, folders in map(_named, texts):
+        for folder in folders:
+            if not (path := Path(folder, training.METRICS)).exists():
+                raise FileNotFoundError(f"{folder} has no {training.METRICS}: no epoch has ended there.")
+            label = name if name and name not in histories and len(folders) == 1 else folder
+            histories[label] = list(map(json.loads, path.read_bytes().splitlines()))
+    return fr.analysis.curves(histories)

@@ -8,13 +8,24 @@ from torch.nn import functional as F
 
 from fastrobust.checks import check_choice
 
-_PAD = 4
+_PAD, _DEGREES = 4, 15
+KINDS = "crop_flip", "crop", "flip", "zero_crop_flip", "zero_crop_flip_rotate"
+
+
+def _rotated(x: Tensor, angles: Tensor) -> Tensor:
+    """About the centre, to the nearest pixel, with black corners."""
+    cos, sin, aspect = angles.cos(), angles.sin(), x.shape[2] / x.shape[3]
+    rows = cos, -sin * aspect, 0 * cos, sin / aspect, cos, 0 * cos
+    grid = F.affine_grid(torch.stack(rows, 1).view(-1, 2, 3), list(x.shape), align_corners=False)
+    return F.grid_sample(x, grid, "nearest", align_corners=False)
 
 
 def augment(
     x: Tensor, kind: str, generator: torch.Generator, part: tuple[slice, int] | None = None
 ) -> Tensor:
     """``"crop"`` reflects 4 pixels on each side and crops; ``"flip"`` mirrors half the batch.
+
+    ``"zero"`` pads with black instead, and ``"rotate"`` turns by up to 15 degrees either way.
 
     Args:
         part: Where `x` lies in a larger batch, and that batch's size.
@@ -29,7 +40,7 @@ def augment(
     draws = torch.randint(2 * (2 * _PAD + 1), (3, total, 1), generator=generator, device="cpu")
     top, left, side = draws[:, own].to(device, non_blocking=True)
     if "crop" in kind:
-        x = F.pad(x, (_PAD,) * 4, mode="reflect")
+        x = F.pad(x, (_PAD,) * 4, mode="constant" if "zero" in kind else "reflect")
         rows, columns = (
             top // 2 + torch.arange(height, device=device),
             left // 2 + torch.arange(width, device=device),
@@ -40,9 +51,13 @@ def augment(
             .gather(2, places.expand(-1, channels, -1))
             .view(count, channels, height, width)
         )
-    return x.where(side.view(-1, 1, 1, 1) % 2 == 0, x.flip(3)) if "flip" in kind else x
+    x = x.where(side.view(-1, 1, 1, 1) % 2 == 0, x.flip(3)) if "flip" in kind else x
+    if "rotate" in kind:
+        turns = 2 * torch.rand(total, generator=generator, device="cpu")[own] - 1
+        x = _rotated(x, (_DEGREES * turns).deg2rad().to(device, non_blocking=True))
+    return x
 
 
 def check_augment(kind: str | Callable | None) -> None:
     if kind is not None and not callable(kind):
-        check_choice("augment", kind, ("crop_flip", "crop", "flip"))
+        check_choice("augment", kind, KINDS)

@@ -66,7 +66,7 @@ def _unwrap(model: nn.Module) -> nn.Module:
     """The module inside torch.compile's and DistributedDataParallel's wrappers."""
     if isinstance(model, nn.parallel.DistributedDataParallel):
         return _unwrap(model.module)
-    inner = dict(model.named_children()).get("_orig_mod")
+    inner = model._modules.get("_orig_mod")
     return model if inner is None else _unwrap(inner)
 
 

@@ -66,6 +66,11 @@ class Spread(NamedTuple):
     std: float
     runs: int
 
+    @classmethod
+    def of(cls, shares: Sequence[float]) -> "Spread":
+        deviation = statistics.stdev(shares) if len(shares) > 1 else math.nan
+        return cls(statistics.fmean(shares), deviation, len(shares))
+
     def __str__(self) -> str:
         return f"{100 * self.mean:.1f}" + f" ± {100 * self.std:.1f}" * (self.runs > 1)
 
@@ -77,12 +82,19 @@ class Summary:
     cells: dict[str, dict[str, Spread]]
     notes: list[str]
 
+    @property
+    def names(self) -> list[str]:
+        """Of the columns. A row may lack some."""
+        fullest = sorted(self.cells.values(), key=len, reverse=True)
+        return list(dict.fromkeys(name for cells in fullest for name in cells))
+
     def _table(self) -> tuple[list[str], list[list[str]]]:
+        names = self.names
         rows = [
-            [model, str(cells["clean"].runs), *map(str, cells.values())]
+            [model, str(max(c.runs for c in cells.values())), *(str(cells.get(n, "")) for n in names)]
             for model, cells in self.cells.items()
         ]
-        return ["", "runs", *next(iter(self.cells.values()))], rows
+        return ["", "runs", *names], rows
 
     def __repr__(self) -> str:
         return "\n".join([format_table(*self._table()), *self.notes])
@@ -143,9 +155,7 @@ def combine(reports: Sequence[Saved] | Mapping[str, Saved | Sequence[Saved]]) ->
     common = _common_lines([report for runs in models.values() for report in runs])
 
     def spread(runs: Sequence[Report], name: str) -> Spread:
-        shares = [line.accuracy for run in runs for line in run.lines() if line.name == name]
-        deviation = statistics.stdev(shares) if len(shares) > 1 else math.nan
-        return Spread(statistics.fmean(shares), deviation, len(shares))
+        return Spread.of([line.accuracy for r in runs for line in r.lines() if line.name == name])
 
     cells = {model: {name: spread(runs, name) for name in common} for model, runs in models.items()}
     return Summary(cells, _notes(models, common))

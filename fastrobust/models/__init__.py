@@ -11,7 +11,7 @@ from torch import nn
 from fastrobust.checks import check_choice, check_count
 from fastrobust.models.alexnet import AlexNet, alexnet
 from fastrobust.models.hub import pretrained
-from fastrobust.models.plain import mlp, vgg16
+from fastrobust.models.plain import convnet, mlp, vgg16
 from fastrobust.models.resnet import (
     ResNet,
     imagenette_resnet18,
@@ -26,6 +26,7 @@ __all__ = [
     "AlexNet",
     "ResNet",
     "alexnet",
+    "convnet",
     "imagenette_resnet18",
     "load",
     "mlp",
@@ -42,6 +43,7 @@ ARCHITECTURES: dict[str, Callable[[int], nn.Module]] = {
     make.__name__: make
     for make in (
         mlp,
+        convnet,
         resnet18,
         resnet50,
         preact_resnet18,

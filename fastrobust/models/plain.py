@@ -1,5 +1,7 @@
 """The networks without shortcuts."""
 
+from collections import OrderedDict
+
 from torch import Tensor, nn
 
 _VGG16 = (64, 64), (128, 128), (256, 256, 256), (512, 512, 512), (512, 512, 512)
@@ -36,6 +38,16 @@ class VGG(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.classifier(self.features(x).flatten(1))
+
+
+def convnet(classes: int = 10) -> nn.Module:
+    """Two strided convolutions with BatchNorm, and two linear layers: for MNIST on a CPU."""
+    features = nn.Sequential()
+    for before, after in ((1, 16), (16, 32)):
+        conv = nn.Conv2d(before, after, 3, 2, 1, bias=False)
+        features.extend([conv, nn.BatchNorm2d(after), nn.ReLU()])
+    features.extend([nn.Flatten(), nn.Linear(32 * 7 * 7, 64), nn.ReLU()])
+    return nn.Sequential(OrderedDict(features=features, classifier=nn.Linear(64, classes)))
 
 
 def mlp(classes: int = 10) -> MLP:

@@ -20,7 +20,7 @@ from fastrobust.objectives.base import Figures, Term, Views
 from fastrobust.threats import LPIPS, Linf, Threat
 
 # How a bare threat is searched in training, as in both papers.
-TRAINING = {"steps": 10, "keep": "last"}
+TRAINING: dict[str, Any] = {"steps": 10, "keep": "last"}
 
 
 def training_attack(threat: Threat, **settings: Any) -> Configured:

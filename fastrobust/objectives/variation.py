@@ -7,11 +7,18 @@ from torch import Tensor
 
 from fastrobust.attacks.configured import Adversary, configure, threats_of
 from fastrobust.attacks.goals import Separate
+from fastrobust.attacks.pgd import PGD
+from fastrobust.attacks.summed import Summed
 from fastrobust.checks import check_amount
 from fastrobust.engine.taps import Layer, check_layer
 from fastrobust.objectives.base import Figures, Objective, Views
 from fastrobust.objectives.single import AT, TRADES, TRAINING, Single, training_attack
-from fastrobust.threats import LPIPS, ReColor, StAdv
+from fastrobust.threats import L2, LPIPS, Linf, ReColor, StAdv
+
+
+def _follows(authors: bool, attack: Adversary) -> bool:
+    """The authors' code differs from the defaults only for PGD in l-infinity and l2."""
+    return bool(authors) and type(attack.threat if type(attack) is PGD else attack) in (Linf, L2)
 
 
 class Variation(Single):
@@ -20,7 +27,8 @@ class Variation(Single):
     Args:
         layer: Where h is: None for the logits, a submodule's name, or ``input_of(name)``.
         only_correct: Search, and take the mean over, only the samples that the model gets right.
-            The other arguments are those of `AT`.
+        authors: In l-infinity and l2, search as the paper's code does: in train mode, and along
+            the sum of all the gradients so far. The other arguments are those of `AT`.
     """
 
     def __init__(
@@ -32,15 +40,19 @@ class Variation(Single):
         step_size: float | None = None,
         search_mode: str = "eval",
         only_correct: bool = False,
+        authors: bool = False,
     ) -> None:
         check_layer(layer)
         self.layer = layer
         attack = configure(training_attack, threat, TRAINING, steps=steps, step_size=step_size)
         super().__init__(attack, Separate(layer), search_mode)
+        self.authors = _follows(authors, attack)
+        if self.authors:
+            self.searches, self.search_mode = [Summed.of(attack.job(Separate(layer)))], "train"
         self.only_correct, self.linear = bool(only_correct), not only_correct
 
     def __repr__(self) -> str:
-        return self._summary(layer=self.layer)
+        return self._summary(layer=self.layer, **({"authors": True} if self.authors else {}))
 
     def _counted(self, views: Views) -> Tensor | None:
         return views.attacked
@@ -71,6 +83,7 @@ class ATVR(Objective):
         steps: For both searches. ``steps=1`` is the paper's one-step variant, for l2.
         only_correct: As for `AT` and `Variation`. By default it is true for StAdv and ReColor, as
             in the authors' code.
+        authors: As for `Variation`. The adversarial point is searched in train mode too.
     """
 
     _ONLY_CORRECT: tuple[type, ...] = StAdv, ReColor
@@ -85,6 +98,7 @@ class ATVR(Objective):
         step_size: float | None = None,
         search_mode: str = "eval",
         only_correct: bool | None = None,
+        authors: bool = False,
     ) -> None:
         if only_correct is None:
             only_correct = any(isinstance(t, self._ONLY_CORRECT) for t in threats_of(threat))
@@ -94,7 +108,8 @@ class ATVR(Objective):
             "search_mode": search_mode,
             "only_correct": only_correct,
         }
-        variation = self._variation(threat, layer, search)
+        variation = self._variation(threat, layer, search | {"authors": authors})
+        search["search_mode"] = variation.search_mode
         super().__init__([(1.0, AT(threat, **search)), (check_amount("lam", lam), variation)])
 
     def _variation(self, threat: Adversary, layer: Layer, search: dict[str, Any]) -> Variation:
@@ -117,7 +132,10 @@ class PATVR(ATVR):
 
 
 class TRADESVR(Objective):
-    """``TRADES(threat, beta=beta) + lam * Variation(threat)``. Its arguments are `ATVR`'s."""
+    """``TRADES(threat, beta=beta) + lam * Variation(threat)``. Its arguments are `ATVR`'s.
+
+    With `authors`, the search of TRADES keeps its mode, and its l2 steps are ``2 * eps / steps``.
+    """
 
     def __init__(
         self,
@@ -129,14 +147,15 @@ class TRADESVR(Objective):
         steps: int | None = None,
         step_size: float | None = None,
         search_mode: str = "eval",
+        authors: bool = False,
     ) -> None:
         search: dict[str, Any] = {
             "steps": steps,
             "step_size": step_size,
             "search_mode": search_mode,
         }
-        trades, variation = (
-            TRADES(threat, beta=beta, **search),
-            Variation(threat, layer=layer, **search),
-        )
+        variation = Variation(threat, layer=layer, authors=authors, **search)
+        if authors and type(threat) is L2 and step_size is None:
+            search["step_size"] = 2 * threat.eps / (steps or TRAINING["steps"])
+        trades = TRADES(threat, beta=beta, **search)
         super().__init__([(1.0, trades), (check_amount("lam", lam), variation)])

@@ -24,15 +24,16 @@ def train_atvr(
     step_size: float | None = None,
     search_mode: str = "eval",
     only_correct: bool | None = None,
+    authors: bool = False,
     warmup: float | None = None,
     callbacks: Sequence[Callback] = (),
     **options: Any,
 ) -> History:
-    """Train with `ATVR`, which describes `threat` to `only_correct`. `options` go to `train`.
+    """Train with `ATVR`, which describes `threat` to `authors`. `options` go to `train`.
 
     Args:
         warmup: Epochs with the variation off, before it rises to `lam`; see `Warmup`. The paper
-            has none: pass 0 to follow it.
+            has none, so with `authors` the default is 0.
     """
     check_options(train_atvr, options)
     objective = ATVR(
@@ -43,6 +44,9 @@ def train_atvr(
         step_size=step_size,
         search_mode=search_mode,
         only_correct=only_correct,
+        authors=authors,
     )
+    if warmup is None and authors and not any(isinstance(each, Warmup) for each in callbacks):
+        warmup = 0
     schedule = [] if warmup is None else [Warmup(warmup)]
     return train(model, data, objective, callbacks=[*schedule, *callbacks], **options)

@@ -37,6 +37,7 @@ class Feed:
         classifier: Classifier,
         data: Any,
         validation: Any,
+        limit: int | None,
         batch_size: int | None,
         accumulate: int,
         augment: Augment,
@@ -63,10 +64,11 @@ class Feed:
         )
         if team.size > 1:
             self._divide()
+        limit = None if limit is None else check_count("validation_limit", limit)
         if isinstance(validation, Real):
-            self._hold_out(float(validation))
+            self._hold_out(float(validation), limit)
         elif validation is not None:
-            self.held_out = Source.of(classifier, validation)
+            self.held_out = Source.of(classifier, validation).subset(slice(limit))
             next(self.held_out.read([self.held_out.positions[:2]]))  # Fail now, not after an epoch.
         if not len(self):
             raise ValueError(
@@ -98,7 +100,7 @@ class Feed:
                 f"but has {min(self.batch_size, len(self.source))}."
             )
 
-    def _hold_out(self, fraction: float) -> None:
+    def _hold_out(self, fraction: float, limit: int | None) -> None:
         total = len(self.source)
         if not 0 < fraction < 1 or not 0 < round(fraction * total) < total:
             raise ValueError(
@@ -117,7 +119,7 @@ class Feed:
             torch.randperm(total, generator=self._generator, device="cpu"),
             round(fraction * total),
         )
-        self.held_out = self.source.subset(order[:count].sort().values)
+        self.held_out = self.source.subset(order[:count][:limit].sort().values)
         self.source, self._loader = self.source.subset(order[count:]), None
 
     def _sizes(self) -> list[int]:

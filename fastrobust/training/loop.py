@@ -28,6 +28,8 @@ from fastrobust.training.folder import Folder, History
 from fastrobust.training.keeper import Keeper, Watch
 from fastrobust.training.modes import training_mode
 from fastrobust.training.optimizers import (
+    Milestones,
+    Named,
     OptimizerChoice,
     SchedulerChoice,
     build_optimizer,
@@ -107,6 +109,7 @@ def train(
     average: float | None = None,
     augment: Augment = None,
     validation: Any = None,
+    validation_limit: int | None = None,
     validation_threats: Attacks | None = None,
     unseen: Attacks | None = None,
     unseen_every: int = 1,
@@ -132,15 +135,17 @@ def train(
         optimizer: ``"sgd"`` (lr 0.1, momentum 0.9, weight decay 5e-4), ``"adam"`` or ``"adamw"``
             (PyTorch's defaults), an optimiser, or a function from the weights to one.
         scheduler: ``"step"`` cuts the rate tenfold at 50% and at 75% of the run. Also
-            ``"cosine"``, ``"constant"``, or a scheduler or a function from the optimiser to one,
-            which advances once an epoch (OneCycleLR and CyclicLR: once an update).
+            ``"cosine"``, ``"constant"``, `Milestones`, or a scheduler or a function from the
+            optimiser to one, which advances once an epoch (OneCycleLR and CyclicLR: each update).
         clip_norm: The most that the gradient's l2 norm may be; `clip_value` bounds each entry.
         freeze: Names of submodules whose weights and statistics stay as they are.
         average: The decay of a moving average of the weights, which is what is validated and kept.
-        augment: ``"crop_flip"``, ``"crop"``, ``"flip"``, or a function of a batch of pixels.
+        augment: ``"crop_flip"``, ``"crop"``, ``"flip"``, ``"zero_crop_flip"``,
+            ``"zero_crop_flip_rotate"``, or a function of a batch of pixels.
         validation: A fraction to hold out, or other data. It is attacked after each epoch with
             20 steps of PGD in each of the objective's threats, or else as `evaluate` would
             attack `validation_threats`.
+        validation_limit: Attack only so many of those samples.
         unseen: Further threats to follow on the validation data, every `unseen_every` epochs.
             They have no say in which weights are kept.
         keep: With `validation`, end with the ``"best"`` weights under attack, or the ``"last"``.
@@ -187,7 +192,8 @@ def train(
         stack.enter_context(state.seeded(seed, device))
         stack.enter_context(training_mode(module, freeze))
         order = state.resolve_seed(None)
-        feed = Feed(classifier, data, validation, batch_size, accumulate, augment, order, team)
+        held = validation, validation_limit
+        feed = Feed(classifier, data, *held, batch_size, accumulate, augment, order, team)
         built = build_optimizer(optimizer, model, lr=lr, weight_decay=weight_decay)
 
         def extra_epoch(other: Loss) -> None:
@@ -195,7 +201,7 @@ def train(
                 update(run, other, share)
 
         run = Run(model, objective, built, epochs, len(feed), extra_epoch, path, team.rank)
-        stepper, per_update = stack.enter_context(scheduling(scheduler, built, run.steps))
+        stepper, per_update = stack.enter_context(scheduling(scheduler, built, epochs, len(feed)))
         watch = Watch(validation_threats, unseen, unseen_every, keep, average)
         keeper, stored = Keeper(run, feed, watch, precision, seed, team), None
         update = Updater(classifier, team, precision, clip_norm, clip_value)
@@ -203,7 +209,8 @@ def train(
             others: dict[str, Any] = {"augment": augment, "keep": keep, "average": average}
             others |= {"clip_norm": clip_norm, "clip_value": clip_value}
             others |= {"precision": precision, "seed": seed}
-            named = scheduler if scheduler is None or isinstance(scheduler, str) else stepper
+            named = scheduler if isinstance(scheduler, Named) else stepper
+            named = repr(named) if isinstance(named, Milestones) else named
             settings = run_settings(run, feed, named, callbacks, keeper.attacks, **others)
             team.check_agreed(settings.binding, "training run")
             stored = team.from_leader(lambda: folder.open(settings) if folder else None)

@@ -10,8 +10,30 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from fastrobust.checks import check_amount, check_choice
 
+
+class Milestones:
+    """A schedule that cuts the rate tenfold after each of these epochs.
+
+    Args:
+        warmup: The epochs over which the rate first rises from 0, a little at each update.
+    """
+
+    def __init__(self, *epochs: float, warmup: float = 0) -> None:
+        self.epochs = sorted(check_amount("A milestone", epoch) for epoch in epochs)
+        self.warmup = check_amount("warmup", warmup)
+
+    def __repr__(self) -> str:
+        warmup = [f"warmup={self.warmup:g}"] * bool(self.warmup)
+        return f"Milestones({', '.join([*(f'{epoch:g}' for epoch in self.epochs), *warmup])})"
+
+    def factor(self, step: int, per_epoch: int) -> float:
+        rise = min((step + 1) / (self.warmup * per_epoch), 1) if self.warmup else 1
+        return rise * 0.1 ** sum(step >= epoch * per_epoch for epoch in self.epochs)
+
+
+Named = str | Milestones | None
 OptimizerChoice = str | optim.Optimizer | Callable[..., optim.Optimizer]
-SchedulerChoice = str | LRScheduler | Callable[[optim.Optimizer], LRScheduler] | None
+SchedulerChoice = Named | LRScheduler | Callable[[optim.Optimizer], LRScheduler]
 
 _OPTIMIZERS: dict[str, tuple[Callable[..., optim.Optimizer], dict[str, float]]] = {
     "sgd": (optim.SGD, {"lr": 0.1, "momentum": 0.9, "weight_decay": 5e-4}),
@@ -64,19 +86,26 @@ def reset_state(optimizer: optim.Optimizer) -> None:
 
 @contextmanager
 def scheduling(
-    choice: SchedulerChoice, optimizer: optim.Optimizer, steps: int
+    choice: SchedulerChoice, optimizer: optim.Optimizer, epochs: int, per_epoch: int
 ) -> Iterator[tuple[Any, bool]]:
     """The scheduler, and whether it advances after every update instead of after every epoch.
 
     A named schedule starts from the optimiser's present rates, and puts them back at the end.
     """
-    if choice is None or isinstance(choice, str):
-        check_choice("scheduler", choice or "constant", _SCHEDULES)
-        factor = _SCHEDULES[choice or "constant"]
+    if isinstance(choice, Named):
+        named = choice or "constant"
+        if isinstance(named, str):
+            check_choice("scheduler", named, _SCHEDULES)
+
+        def factor(step: int) -> float:
+            if isinstance(named, Milestones):
+                return named.factor(step, per_epoch)
+            return _SCHEDULES[named](step / (epochs * per_epoch))
+
         for group in optimizer.param_groups:
             group.pop("initial_lr", None)
         try:
-            yield LambdaLR(optimizer, lambda step: factor(step / steps)), True
+            yield LambdaLR(optimizer, factor), True
         finally:
             for group in optimizer.param_groups:
                 group["lr"] = group.pop("initial_lr", group["lr"])

@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 from fastrobust.ops.backend import current_backend
 from fastrobust.training.callbacks import Callback, Run
 from fastrobust.training.feed import Augment, Feed
-from fastrobust.training.optimizers import SchedulerChoice
+from fastrobust.training.optimizers import Named, SchedulerChoice
 
 _SHARE = re.compile(r"^validation_|^unseen_|_accuracy(_\d+)?$")
 
@@ -46,7 +46,7 @@ def describe(
         lines["validation"] = f"{len(feed.held_out)} images, keep {chosen.keep}"
     group, scheduler = run.optimizer.param_groups[0], chosen.scheduler or "constant"
     numbers = [f"{k} {float(group[k]):g}" for k in ("lr", "momentum", "weight_decay") if k in group]
-    schedule = f"{scheduler if isinstance(scheduler, str) else 'own'} schedule"
+    schedule = f"{scheduler if isinstance(scheduler, Named) else 'own'} schedule"
     lines["optimizer"] = ", ".join([type(run.optimizer).__name__, *numbers, schedule])
     lines["device"] = f"{chosen.device}, {chosen.precision}, {current_backend()} backend"
     lines["device"] += f", {chosen.processes} processes" * (chosen.processes > 1)

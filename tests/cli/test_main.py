@@ -1,45 +1,13 @@
 import json
-import sys
-import warnings
 
-import numpy as np
 import pytest
 import torch
 
 import fastrobust as fr
-from fastrobust.cli import config, expressions
-from fastrobust.cli.main import main
-from tests.helpers import blobs
+from fastrobust.cli import expressions
 
-NETS = """
-from torch import nn
-
-def small():
-    return nn.Sequential(nn.Conv2d(3, 4, 3, 2), nn.ReLU(), nn.Flatten(), nn.Linear(196, 4))
-"""
 SMALL = "model=cli_nets:small", "data=train.npz", "data.test=test.npz", "epochs=2", "batch_size=16"
 QUICK = "validation=none", "evaluate.threats={linf='PGD(Linf(eps), steps=2)'}"
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    """The command, in a folder with a user's model and data. It gives the output, or the error."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", sys.path[:])
-    monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
-    (tmp_path / "cli_nets.py").write_text(NETS)
-    for name, count in (("train", 48), ("test", 8)):
-        x, y = blobs(count, side=16)
-        np.savez(name, x=(255 * x).byte().permute(0, 2, 3, 1).numpy(), y=y.numpy())
-
-    def command(*words, fails=False):
-        monkeypatch.setattr(sys, "argv", ["fastrobust", *words])
-        with pytest.raises(SystemExit) as ending:
-            main()
-        assert bool(ending.value.code) == fails, ending.value.code
-        return ending.value.code if fails else capsys.readouterr().out
-
-    return command
 
 
 def test_a_sweep_becomes_a_table(run, tmp_path):
@@ -79,18 +47,6 @@ def test_a_sweep_becomes_a_table(run, tmp_path):
     )
 
 
-@pytest.mark.parametrize("name", config.recipes())
-def test_each_recipe_runs_from_its_printed_file(name, run, tmp_path):
-    assert name in run("recipes")
-    text = run("recipes", name).replace("\n", "\r\n")
-    (tmp_path / "mine.toml").write_text(text, "utf-8-sig", newline="")
-    result = json.loads(
-        run("train", "mine.toml", *SMALL, "validation=0.2", "limit=2", "lr=0.01", "--json")
-    )
-    assert result["history"][-1]["loss"] < result["history"][0]["loss"] + 1
-    assert len(result["report"]["correct"]) == 2
-
-
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -106,6 +62,11 @@ def test_each_recipe_runs_from_its_printed_file(name, run, tmp_path):
         (["model=resnet19"], "Did you mean 'resnet18'"),
         (["model=cli_nets:smal"], "Did you mean 'small'"),
         (["model=mlp"], "cannot take images"),
+        (["protocol=atvr-other"], "Did you mean 'atvr-others'"),
+        (["extends=rex-cifar10"], "belongs in a file"),
+        (["objective=AT(threat)", "lam=1"], "Nothing in these settings uses values.lam"),
+        (["eps=2*eps"], "depends on itself"),
+        (["authors=yes"], "must be true or false"),
         (["device=gpu"], "device must be"),
         (["objective=__import__('os').getcwd()"], "no number, list or call"),
         (["objective=Linf(0.1).__class__"], "no number, list or call"),
@@ -124,6 +85,9 @@ def test_bad_input_is_one_message_before_any_training(words, message, run, tmp_p
         (b"epochs = 3", "Did you mean 'train.epochs'"),
         (b"model = 'mlp'", "write [model]"),
         (b"[trian]", "Did you mean 'train'"),
+        (b"extends = 'mine.toml'", "extends itself"),
+        (b"extends = 'atvr-cifar1'", "Did you mean 'atvr-cifar10'"),
+        (b"extends = ['atvr-cifar10']", "named by text"),
         (b"", "lack objective"),
     ],
 )
@@ -174,6 +138,6 @@ def test_doctor_passes_and_fails_on_a_wrong_kernel(run, monkeypatch):
     assert run("doctor", fails=True) == 1
 
 
-@pytest.mark.parametrize("command", ["train", "evaluate", "report", "recipes", "demo", "doctor"])
+@pytest.mark.parametrize("command", ["train", "reproduce", "evaluate", "report", "recipes", "demo", "doctor"])
 def test_help_has_an_example(command, run):
     assert f"fastrobust {command}" in run(command, "--help").partition("Example")[2]
