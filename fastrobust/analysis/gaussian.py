@@ -17,12 +17,14 @@ from fastrobust.engine import state
 from fastrobust.objectives.single import AT
 from fastrobust.objectives.variation import Variation
 from fastrobust.threats import L2, Linf
+from fastrobust.threats.lp import Lp
 from fastrobust.training.callbacks import Warmup
 from fastrobust.training.loop import train
 
 _BALLS = {"linf": Linf, "l2": L2}
 _SOURCE, _WIDE, _STEPS, _FEATURES = 0.01, 0.05, 10, "0"
 LAMBDAS = {"linf": (0, 0.01, 0.05, 0.1, 0.5), "l2": (0, 0.1, 0.5, 1, 5)}
+RADII = tuple(n / 100 for n in range(1, 10))
 Pair = tuple[Tensor, Tensor]
 
 
@@ -89,7 +91,7 @@ def gaussian(
     features: int = 5,
     *,
     lambdas: Mapping[str, Sequence[float]] = LAMBDAS,
-    radii: Sequence[float] = tuple(n / 100 for n in range(1, 10)),
+    radii: Sequence[float] = RADII,
     epochs: int = 200,
     samples: int = 2000,
     random_models: int = 100,
@@ -107,10 +109,10 @@ def gaussian(
     counts = {"inputs": inputs, "features": features, "epochs": epochs, "samples": samples}
     for name, value in (counts | {"random_models": random_models}).items():
         check_count(name, value)
-    for source, values in lambdas.items():
-        check_choice("A source", source, _BALLS)
-        for value in values:
-            check_amount("A lambda", value)
+    for name, values in lambdas.items():
+        check_choice("A source", name, _BALLS)
+        for lam in values:
+            check_amount("A lambda", lam)
     targets = [ball(radius) for ball in _BALLS.values() for radius in radii]
     seed, found = state.resolve_seed(seed), Gaussian({}, {}, {})
     with state.seeded(seed, torch.device("cpu")):
@@ -123,7 +125,7 @@ def gaussian(
             model.get_parameter(f"{_FEATURES}.weight").data = weight
             yield model
 
-    def trained(source: Linf | L2, lam: float) -> nn.Module:
+    def trained(source: Lp, lam: float) -> nn.Module:
         spread = Variation(source, layer=_FEATURES, steps=_STEPS, step_size=_SOURCE / 9)
         # The loss of two linear classes has one direction of ascent, so few steps find its peak.
         objective, model = AT(APGD(source, steps=_STEPS)) + lam * spread, copy.deepcopy(start)

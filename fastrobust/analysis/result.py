@@ -35,7 +35,12 @@ def bars(axes: Any, groups: Sequence[str], series: Series, errors: Series | None
     """Horizontal bars, with one of each series in each group."""
     height = 0.8 / len(series)
     drawn = [
-        axes.barh([g + (n + 0.5) * height - 0.4 for g in range(len(groups))], values, height, xerr=errors and errors[name])
+        axes.barh(
+            [g + (n + 0.5) * height - 0.4 for g in range(len(groups))],
+            values,
+            height,
+            xerr=errors and errors[name],
+        )
         for n, (name, values) in enumerate(series.items())
     ]
     axes.set_yticks(range(len(groups)), map(literal, groups))

@@ -35,7 +35,9 @@ class Sweep(Result):
         blank = float("nan"), float("nan")
         rows = {model: [row.get(n, blank)[:2] for n in names] for model, row in cells.items()}
         if self.places:
-            places, ordered = zip(*sorted(zip(self.places, rows.values(), strict=True)), strict=True)
+            places, ordered = zip(
+                *sorted(zip(self.places, rows.values(), strict=True)), strict=True
+            )
             drawn = [
                 axes.errorbar(places, *zip(*column, strict=True), fmt=".-", capsize=3)
                 for column in zip(*ordered, strict=True)
@@ -43,7 +45,9 @@ class Sweep(Result):
             legend(axes, drawn, names, outside=True)
             axes.set(xlabel=literal(self.swept), ylabel="Accuracy", ylim=(0, 1))
         else:
-            means, deviations = ({m: [c[n] for c in row] for m, row in rows.items()} for n in (0, 1))
+            means, deviations = (
+                {m: [c[n] for c in row] for m, row in rows.items()} for n in (0, 1)
+            )
             bars(axes, names, means, deviations)
             axes.set(xlabel="Accuracy", xlim=(0, 1))
 
@@ -99,7 +103,7 @@ class Curves(Result):
 
 
 def curves(histories: Mapping[str, History]) -> Curves:
-    """Each run's accuracies by epoch, from what `train` returned. A dotted line marks REx's start."""
+    """Each run's accuracies by epoch, from what `train` returned. REx starts at a dotted line."""
     listed = histories.values() if isinstance(histories, Mapping) else ()
     if not listed or not all(isinstance(history, list) and history for history in listed):
         raise ValueError("curves takes a dict that names each run's history, as {'REx': history}.")

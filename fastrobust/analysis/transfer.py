@@ -103,8 +103,8 @@ def transfer(
         raise ValueError("transfer makes a run for each of seeds=, and takes no seed= or out=.")
     check_count("classes", classes, least=2)
     thirds = Milestones(*(check_count("epochs", epochs) * third / 3 for third in (1, 2)))
-    usual = {"augment": "zero_crop_flip", "validation": 0.2, "verbose": False}
-    options = usual | {"scheduler": thirds} | options
+    usual: dict[str, Any] = {"augment": "zero_crop_flip", "validation": 0.2, "scheduler": thirds}
+    options = usual | {"verbose": False} | options
     how: Any = {name: getattr(classifier, name) for name in ("mean", "std", "data", "logits")}
     found = Transfer({}, {}, {})
     for seed in seeds:

@@ -126,7 +126,9 @@ def randomized(model: nn.Module, count: int, seed: int | None = None) -> Iterato
                 weight = torch.empty_like(layer.weight, device="cpu")
                 layer.weight.data.copy_(nn.init.xavier_normal_(weight, generator=generator))
                 if layer.bias is not None:
-                    layer.bias.data.copy_(torch.randn(len(weight), generator=generator, device="cpu"))
+                    layer.bias.data.copy_(
+                        torch.randn(len(weight), generator=generator, device="cpu")
+                    )
         return other
 
     return (drawn() for _ in range(check_count("count", count)))

@@ -12,7 +12,7 @@ from fastrobust.threats.lpips import unit
 
 
 class _SummedLanes(LpLanes):
-    """In l2 the sum is scaled to length 1 at each step, so the first gradient outweighs the rest."""
+    """In l2 the sum is scaled to length 1 at each step, so the first gradient prevails."""
 
     def __init__(self, x: Tensor, keys: Tensor, table: Tensor, rescaled: bool) -> None:
         super().__init__(x, keys, table)

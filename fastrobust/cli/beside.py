@@ -26,7 +26,9 @@ def _stored(folder: Path | None) -> Table:
             return {key: stored[key] for key in ("settings", "papers")}
     except (ValueError, KeyError, TypeError):
         pass
-    raise ValueError(f"{folder / FILE} is damaged, or from a later fastrobust. Remove it, or upgrade.")
+    raise ValueError(
+        f"{folder / FILE} is damaged, or from a later fastrobust. Remove it, or upgrade."
+    )
 
 
 class Finished(NamedTuple):
@@ -82,13 +84,15 @@ class Finished(NamedTuple):
         paper, report = self.paper, self.report
         if "figures" not in paper:
             return {}, []
-        whole = [f"it is of {paper['samples']:,} images"] * (len(report.correct) != paper["samples"])
+        whole = [f"it is of {paper['samples']:,} images"] * (
+            len(report.correct) != paper["samples"]
+        )
         precise = paper["precision"] in (None, report.protocol["precision"])
         whole += [f"its precision is {paper['precision']}"] * (not precise)
         used = {name: [c.attack, c.fingerprint, c.suites] for name, c in report.columns.items()}
         odd = [name for name in self.threats if used[name] != paper["attacks"].get(name)]
         figures = {
-            name: Spread(mean, *(deviation or [math.nan]), paper["runs"])
+            name: Spread(mean, [*deviation, math.nan][0], paper["runs"])
             for name, (mean, *deviation) in paper["figures"].items()
             if not whole and not {*odd} & {*paper["columns"][name]["threats"]}
         }
@@ -111,19 +115,23 @@ def _notes(paper: Table, shown: bool, causes: Sequence[str]) -> list[str]:
 def _whole(runs: Sequence[Finished], protocol: str) -> bool:
     """Whether each run has this protocol's columns, and every threat that those need."""
     own = [run.under(protocol) for run in runs if protocol in run.papers]
-    return len(own) == len(runs) and all(r.threats and {*r.threats} <= {*r.report.robust} for r in own)
+    return len(own) == len(runs) and all(
+        r.threats and {*r.threats} <= {*r.report.robust} for r in own
+    )
 
 
 def _row(name: str, runs: Sequence[Finished], others: Sequence[str]) -> Summary:
     """The mean over seeds, and the published figures that every one of them may stand beside."""
     kept = [*runs[0].threats, *others]
-    reports = [replace(r.report, columns={n: r.report.columns[n] for n in kept}, members={}) for r in runs]
+    reports = [
+        replace(r.report, columns={n: r.report.columns[n] for n in kept}, members={}) for r in runs
+    ]
     notes = fr.combine({name: reports}).notes
     shares = [run.shares() | {n: run.report.accuracy[n] for n in others} for run in runs]
     common = [column for column in shares[0] if all(column in each for each in shares)]
     cells = {name: {column: Spread.of([each[column] for each in shares]) for column in common}}
     chosen = max(runs, key=lambda run: run.paper.get("runs", 0))
-    figures, causes = chosen.published()[0], []
+    figures, causes = chosen.published()[0], list[str]()
     for allowed, own in (run.published() for run in runs):
         figures, causes = {k: v for k, v in figures.items() if k in allowed}, own or causes
     if figures:

@@ -15,7 +15,6 @@ from fastrobust.cli.catalogue import Table
 from fastrobust.cli.subjects import Data, Model
 
 
-
 def _keywords(function: Callable, *others: str) -> list[str]:
     names = inspect.signature(function).parameters
     return [name for name in names if name not in ("model", "data", "out", "verbose", *others)]
@@ -31,7 +30,9 @@ SECTIONS: dict[str, Collection[str] | None] = {
 }
 _TRAINING = "objective", "model", "data", "train"
 _OBJECTS = "threats", "validation_threats", "unseen", "callbacks"  # Their text is an expression.
-_ASIDE = re.compile(r"(evaluate|protocol)\b|data\.root$|train\.(device|save_seconds|checkpoint_every)$")
+_ASIDE = re.compile(
+    r"(evaluate|protocol)\b|data\.root$|train\.(device|save_seconds|checkpoint_every)$"
+)
 _TEXT = "name", "weights", "source", "test", "root", "freeze", "groups"
 
 
@@ -151,7 +152,9 @@ class Config:
         config = cls(table, [])
         for key in keys.values():
             if key.startswith("values.") and key.split(".")[1] in {*config.values} - config.needed:
-                raise ValueError(f"Nothing in these settings uses {key}, so it would have no effect.")
+                raise ValueError(
+                    f"Nothing in these settings uses {key}, so it would have no effect."
+                )
         trained = config.used(*(table.get(part) for part in _TRAINING))
         aside = {f"values.{key}" for key in config.protocol.get("values", {}).keys() - trained}
         config.points.extend(
@@ -161,7 +164,9 @@ class Config:
 
     @cached_property
     def protocol(self) -> Table:
-        return catalogue.read("protocol", self.table["protocol"]) if "protocol" in self.table else {}
+        return (
+            catalogue.read("protocol", self.table["protocol"]) if "protocol" in self.table else {}
+        )
 
     @cached_property
     def values(self) -> expressions.Values:

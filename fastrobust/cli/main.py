@@ -74,7 +74,9 @@ def train(
     paper = run and beside({"here": [run]})
     result = {"out": out, "history": history, "report": run and run.report.data()}
     result["paper"] = paper and json.loads(paper.to_json())
-    _show(as_json(result) if json_ else (f"{text_of_run(run)}\n" if run else "") + f"Saved in {out}")
+    _show(
+        as_json(result) if json_ else (f"{text_of_run(run)}\n" if run else "") + f"Saved in {out}"
+    )
 
 
 @app.command()
@@ -191,7 +193,9 @@ def report(
     drawn = out is not None and out.suffix.lower() in _FIGURES
     if drawn and kind != "text":
         raise ValueError(f"{out} would hold a figure, and not {kind}. Use another ending.")
-    table: Any = tabulate.curves(folders) if curves else tabulate.runs_in(folders, kind == "html", protocol)
+    table: Any = (
+        tabulate.curves(folders) if curves else tabulate.runs_in(folders, kind == "html", protocol)
+    )
     if drawn:
         rows = {folders[0]: [table]} if isinstance(table, Finished) else table
         (table if curves else tabulate.sweep(rows)).figure(out)

@@ -34,7 +34,13 @@ def flat(table: Table) -> Table:
     found = {"objective": "".join(str(table["objective"]).split())}
     for section in ("values", "model", "data", "train"):
         found |= {f"{section}.{k}": expressions.plain(v) for k, v in table.get(section, {}).items()}
-    aside = "data.root", "train.seed", "train.device", "train.save_seconds", "train.checkpoint_every"
+    aside = (
+        "data.root",
+        "train.seed",
+        "train.device",
+        "train.save_seconds",
+        "train.checkpoint_every",
+    )
     return {key: value for key, value in found.items() if key not in aside}
 
 
@@ -43,7 +49,9 @@ def differences(first: Table, second: Table) -> list[str]:
     return [key for key in one | other if one.get(key) != other.get(key)]
 
 
-def _rows(config: Config, tables: Sequence[Table]) -> Iterator[tuple[Table, str, Config, list[str]]]:
+def _rows(
+    config: Config, tables: Sequence[Table]
+) -> Iterator[tuple[Table, str, Config, list[str]]]:
     """Those with this objective, model and data, each with the settings that differ."""
     defining = {f"values.{name}" for name in config.used(config.table["objective"]) | _DEFENCE}
     defining -= {"values.authors"}
@@ -55,7 +63,9 @@ def _rows(config: Config, tables: Sequence[Table]) -> Iterator[tuple[Table, str,
                 recipe, *overrides = words(table, row)
                 theirs = Config.of(recipe, overrides)
                 odd = differences(config.table, theirs.table)
-                if all(key.startswith(("train.", "values.")) for key in odd) and not defining & {*odd}:
+                if all(key.startswith(("train.", "values.")) for key in odd) and not defining & {
+                    *odd
+                }:
                     yield table, row, theirs, [key for key in odd if key.startswith(training)]
 
 

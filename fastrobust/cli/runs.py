@@ -44,7 +44,9 @@ def _data(config: Config, options: dict[str, Any], transform: Any) -> tuple[Data
     data, share = Data(**config.section("data")), options.get("validation")
     training = data.train(transform)
     if isinstance(share, str):
-        options["validation"] = Data(share, None, data.root, data.size, data.grey).held_out(transform)
+        options["validation"] = Data(share, None, data.root, data.size, data.grey).held_out(
+            transform
+        )
     elif data.random_crop and isinstance(share, float) and 0 < share < 1:
         generator = torch.Generator().manual_seed(options["seed"])
         order = torch.randperm(len(training), generator=generator).tolist()
@@ -65,7 +67,9 @@ def train(config: Config, out: Path, table: Table | None = None) -> tuple[Histor
     model, transform = Model(**config.section("model")).build(True, options["seed"])
     team = everyone(place(model, options["device"]))
     if team.size > 1 and (named := Data(**config.section("data"))).source in NAMED:
-        team.from_leader(lambda: len([named.train(transform), named.held_out(transform)]))  # Download.
+        team.from_leader(
+            lambda: len([named.train(transform), named.held_out(transform)])
+        )  # Download.
     (data, training), evaluation = _data(config, options, transform), config.section("evaluate")
     if "evaluate" not in config.table:
         return fr.train(model, training, objective, out=out, **options), None

@@ -44,7 +44,9 @@ def _differences(places: Sequence[Path]) -> list[str]:
     return sorted(key for key in keys if len({repr(run[key]) for run in runs if key in run}) > 1)
 
 
-def runs_in(texts: Sequence[str], examples: bool, protocol: str | None) -> Finished | dict[str, list[Finished]]:
+def runs_in(
+    texts: Sequence[str], examples: bool, protocol: str | None
+) -> Finished | dict[str, list[Finished]]:
     """One run, or a row for each name. Folders that differ only in their seed share one."""
     rows, named = defaultdict[str, list[Path]](list), [_named(text) for text in texts]
     for name, folders in named:
@@ -88,7 +90,10 @@ def sweep(rows: Mapping[str, Sequence[Finished]]) -> Sweep:
     for note in whole.notes:
         if note.startswith("Warning"):
             warnings.warn(note.removeprefix("Warning").lstrip(": "), stacklevel=1)
-    ours, settings = Summary({row: cells[row] for row in rows}, []), [o[0].settings for o in rows.values()]
+    ours, settings = (
+        Summary({row: cells[row] for row in rows}, []),
+        [o[0].settings for o in rows.values()],
+    )
     odd = {k for s in settings for k in differences(settings[0], s)} if all(settings) else set()
     if len(odd) == 1:
         places = [flat(each).get(key := min(odd)) for each in settings]
@@ -103,7 +108,10 @@ def curves(texts: Sequence[str]) -> Curves:
     for name, folders in map(_named, texts):
         for folder in folders:
             if not (path := Path(folder, training.METRICS)).exists():
-                raise FileNotFoundError(f"{folder} has no {training.METRICS}: no epoch has ended there.")
-            label = name if name and name not in histories and len(folders) == 1 else folder
+                raise FileNotFoundError(
+                    f"{folder} has no {training.METRICS}: no epoch has ended there."
+                )
+            label = name if name and len(folders) == 1 else Path(folder).resolve().name
+            label = folder if label in histories else label
             histories[label] = list(map(json.loads, path.read_bytes().splitlines()))
     return fr.analysis.curves(histories)

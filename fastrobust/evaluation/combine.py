@@ -91,7 +91,11 @@ class Summary:
     def _table(self) -> tuple[list[str], list[list[str]]]:
         names = self.names
         rows = [
-            [model, str(max(c.runs for c in cells.values())), *(str(cells.get(n, "")) for n in names)]
+            [
+                model,
+                str(max(c.runs for c in cells.values())),
+                *(str(cells.get(n, "")) for n in names),
+            ]
             for model, cells in self.cells.items()
         ]
         return ["", "runs", *names], rows

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fastrobust.attacks.configured import Adversary, configure, threats_of
 from fastrobust.attacks.goals import Separate
+from fastrobust.attacks.job import Job
 from fastrobust.attacks.pgd import PGD
 from fastrobust.attacks.summed import Summed
 from fastrobust.checks import check_amount
@@ -48,7 +49,8 @@ class Variation(Single):
         super().__init__(attack, Separate(layer), search_mode)
         self.authors = _follows(authors, attack)
         if self.authors:
-            self.searches, self.search_mode = [Summed.of(attack.job(Separate(layer)))], "train"
+            assert isinstance(job := self.searches[0], Job)
+            self.searches, self.search_mode = [Summed.of(job)], "train"
         self.only_correct, self.linear = bool(only_correct), not only_correct
 
     def __repr__(self) -> str:

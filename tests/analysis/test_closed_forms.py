@@ -68,7 +68,7 @@ def test_the_slope_is_the_largest_ratio_among_the_models():
     columns = [torch.randn(3, 1) * torch.randn(8) for _ in range(4)]  # Rank one: no local optima.
     other = analysis.expansion(map(linear, columns), data(), fr.L2(0.05), fr.Linf(0.05))
     ratios = [w[0].abs().sum() / w[0].norm() for w in columns]
-    assert other.slope == pytest.approx(max(ratios), rel=0.01)
+    assert other.slope == pytest.approx(max(ratios).item(), rel=0.01)
 
 
 def test_random_networks_are_xavier_normal():

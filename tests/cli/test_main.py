@@ -138,6 +138,8 @@ def test_doctor_passes_and_fails_on_a_wrong_kernel(run, monkeypatch):
     assert run("doctor", fails=True) == 1
 
 
-@pytest.mark.parametrize("command", ["train", "reproduce", "evaluate", "report", "recipes", "demo", "doctor"])
+@pytest.mark.parametrize(
+    "command", ["train", "reproduce", "evaluate", "report", "recipes", "demo", "doctor"]
+)
 def test_help_has_an_example(command, run):
     assert f"fastrobust {command}" in run(command, "--help").partition("Example")[2]

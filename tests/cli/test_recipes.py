@@ -15,7 +15,6 @@ from fastrobust.cli import catalogue, published
 from fastrobust.cli.config import Config
 from fastrobust.cli.subjects import Model
 
-
 NONE = "rex-mnist-none (published)"
 
 

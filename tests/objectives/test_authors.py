@@ -32,7 +32,9 @@ def test_the_pair_follows_summed_gradients_in_train_mode(ball):
         if isinstance(ball, fr.L2):
             sums = [F.normalize(each.flatten(1)).view_as(x) for each in sums]
         steps = sums if isinstance(ball, fr.L2) else [each.sign() for each in sums]
-        points = [ball.project(z.detach() + size * s, x) for z, s in zip(points, steps, strict=True)]
+        points = [
+            ball.project(z.detach() + size * s, x) for z, s in zip(points, steps, strict=True)
+        ]
 
     def error(authors):
         term = fr.Variation(ball, steps=4, step_size=size, authors=authors)
