@@ -49,10 +49,10 @@ def deepfool(subject, steps):
 
 
 def carlini_wagner(subject, steps, rounds, lr):
-    """torchattacks' has no search for its constant, and so is another attack."""
+    """torchattacks' has no search for its constant. foolbox's is weaker if it may stop early."""
 
     def make(attacks):
-        return attacks.L2CarliniWagnerAttack(rounds, steps, lr)
+        return attacks.L2CarliniWagnerAttack(rounds, steps, lr, abort_early=False)
 
     def contender(foolbox):
         run = _foolbox(subject, make)(foolbox)

@@ -10,6 +10,7 @@ from PIL import Image
 from torch.nn import functional as F
 
 import fastrobust as fr
+from benchmarks import table
 from fastrobust.cli import demo
 from tests.helpers import losses, small_resnet
 
@@ -82,6 +83,11 @@ def test_a_pretrained_model_is_its_publishers_and_is_attacked_as_on_the_referenc
     got, reference = (F.cross_entropy(model(each), y).item() for each in (z, plain))
     assert got == pytest.approx(reference, rel=0.05)
     assert model(z).argmax(1) != y
+
+
+def test_the_benchmark_page_shows_the_stored_results():
+    page = table.PAGE.read_text("utf-8")
+    assert table.filled(page, table.stored()) == page
 
 
 def test_the_reference_lists_every_public_name():

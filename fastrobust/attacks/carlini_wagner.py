@@ -53,7 +53,7 @@ class CW2(Standalone):
     """Minimises ``||z - x||^2 + c * max(the label's lead, 0)`` with Adam, searching for c.
 
     Attributes:
-        steps: In each round. A sample leaves a round early once its loss has stopped falling.
+        steps: In each round. A sample leaves early if its loss stops falling before it succeeds.
         lr: Adam's rate, in the space of v = atanh(2z - 1). By default each sample's steps are a
             share of its distance from the boundary, and pixels at 0 or 1 move faster.
         rounds: Of the search for c, which starts at 0.001. It grows tenfold after each round
@@ -145,7 +145,9 @@ class CW2(Standalone):
                 break
             if not step % interval:
                 loss = distance + rows.weight * lead.clamp(min=0)
-                going = rows.going & ((loss < _PROGRESS * rows.checked) | (step < patience))
+                # Once across the boundary it swings about it, and still comes nearer.
+                hopeful = (loss < _PROGRESS * rows.checked) | won[rows.place] | (step < patience)
+                going = rows.going & hopeful
                 rows = rows._replace(checked=loss, going=going)
             ascent = _MARGIN.ascent(logits, rows.y, rows.y) * (rows.weight * (lead > 0))[:, None]
             pull = latest.gradient([ascent]).nan_to_num(0, 0, 0)

@@ -100,7 +100,7 @@ def cw2_transcription(model, x, y, steps, lr, rounds):
             if lead < 0 and distance < nearest:
                 best, nearest = z.detach(), distance.item()
             if step % (steps // 10) == 0:
-                if loss > 0.999999 * checked:
+                if loss > 0.999999 * checked and not won:
                     break
                 checked = loss.item()
             adam.zero_grad()
