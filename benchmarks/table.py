@@ -72,8 +72,8 @@ def stored():
 def filled(page, found):
     """The page, with the table under each ``<!-- test_name -->`` made anew."""
     return re.sub(
-        r"(<!-- (test_\w+) -->\n\n)(\|.*\n)*",
-        lambda match: f"{match[1]}{table(match[2], found[match[2]])}\n",
+        r"(<!-- (test_\w+) -->\n\n)(\|.*\n|\n)*",
+        lambda match: f"{match[1]}{table(match[2], found[match[2]])}\n\n",
         page,
     )
 
