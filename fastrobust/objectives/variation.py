@@ -49,7 +49,8 @@ class Variation(Single):
         super().__init__(attack, Separate(layer), search_mode)
         self.authors = _follows(authors, attack)
         if self.authors:
-            assert isinstance(job := self.searches[0], Job)
+            (job,) = self.searches
+            assert isinstance(job, Job)
             self.searches, self.search_mode = [Summed.of(job)], "train"
         self.only_correct, self.linear = bool(only_correct), not only_correct
 
