@@ -16,6 +16,7 @@ from fastrobust.kernels.cuda import (
 from fastrobust.kernels.epilogue import pointwise
 from fastrobust.kernels.odds import log_odds_ascent
 from fastrobust.kernels.plane import to_plane
+from fastrobust.kernels.pool import max_pool, max_unpool, pools
 from fastrobust.kernels.rows import pair_ascent, step, topk
 from fastrobust.kernels.start import random_start
 
@@ -26,8 +27,11 @@ __all__ = [
     "flow_step",
     "lattice_step",
     "log_odds_ascent",
+    "max_pool",
+    "max_unpool",
     "pair_ascent",
     "pointwise",
+    "pools",
     "random_start",
     "step",
     "to_plane",

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastrobust.kernels.levels import kept, kth_magnitude, shrinkage
 from fastrobust.kernels.sweep import (
     L2,
     LINF,
@@ -16,63 +17,6 @@ from fastrobust.kernels.sweep import (
     row_start,
     sign,
 )
-
-
-@triton.jit
-def _weigh(want: tl.tensor, room: tl.tensor, bits: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    level = bits.to(tl.float32, bitcast=True)
-    if COUNT:
-        return tl.where(want > level, 1.0, 0.0)
-    else:
-        return tl.minimum(tl.maximum(want - level, 0.0), room)
-
-
-@triton.jit
-def _want_and_room(z: tl.tensor, x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    return tl.abs(z - x), tl.where(z > x, 1 - x, x)
-
-
-@triton.jit
-def _smallest(
-    z: tl.tensor,
-    x: tl.tensor,
-    width: tl.tensor,
-    budget: tl.tensor,
-    COUNT: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> tl.tensor:
-    """The smallest level at which the row's total weight is within `budget`.
-
-    The weight is the number of magnitudes above the level if COUNT, and otherwise the l1 length
-    of the offsets once they are shrunk by the level and capped by the box. Non-negative floats
-    are ordered like their bits, so 16 sweeps that each try three levels find it exactly.
-    """
-    low = tl.zeros((), tl.int32)
-    top = low + 0x7F800000
-    while low < top:
-        quarter = (top - low) // 4
-        b = low + (top - low) // 2
-        a, c = low + quarter, b + quarter
-        at_a = tl.zeros((BLOCK,), tl.float32)
-        at_b = tl.zeros((BLOCK,), tl.float32)
-        at_c = tl.zeros((BLOCK,), tl.float32)
-        first = 0
-        while first < width:
-            i = first + tl.arange(0, BLOCK)
-            if COUNT:
-                want, room = tl.abs(read(z, i, width)), 0.0
-            else:
-                want, room = _want_and_room(read(z, i, width), read(x, i, width))
-            at_a += _weigh(want, room, a, COUNT)
-            at_b += _weigh(want, room, b, COUNT)
-            at_c += _weigh(want, room, c, COUNT)
-            first += BLOCK
-        fits_a = tl.sum(at_a) <= budget
-        fits_b = tl.sum(at_b) <= budget
-        fits_c = tl.sum(at_c) <= budget
-        low = tl.where(fits_a, low, tl.where(fits_b, a + 1, tl.where(fits_c, b + 1, c + 1)))
-        top = tl.where(fits_a, a, tl.where(fits_b, b, tl.where(fits_c, c, top)))
-    return top.to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -153,9 +97,9 @@ def _step_l1(
         peak = tl.maximum(peak, tl.abs(g))
         first += BLOCK
     tl.debug_barrier()
-    threshold = 0.0
+    steepest, threshold = tl.max(peak), 0.0
     if size != 0:
-        threshold = _smallest(out, out, width, (k - 1).to(tl.float32), True, BLOCK)
+        threshold = kth_magnitude(out, width, k, steepest, BLOCK)
     chosen = tl.zeros((BLOCK,), tl.float32)
     first = 0
     while first < width:
@@ -164,24 +108,25 @@ def _step_l1(
         first += BLOCK
     share = tl.div_rn(size, tl.maximum(tl.sum(chosen), 1.0))
     tl.debug_barrier()
+    far = tl.zeros((BLOCK,), tl.float32)
     first = 0
     while first < width:
         i = first + tl.arange(0, BLOCK)
         g = finite_or_zero(read(grad, i, width))
-        push = tl.where(tl.abs(g) >= threshold, share * sign(g), 0.0)
-        tl.store(out + i, read(z, i, width) + push, mask=i < width)
+        moved = read(z, i, width) + tl.where(tl.abs(g) >= threshold, share * sign(g), 0.0)
+        tl.store(out + i, moved, mask=i < width)
+        far = tl.maximum(far, tl.abs(moved - read(x, i, width)))
         first += BLOCK
     tl.debug_barrier()
-    shrink = _smallest(out, x, width, eps, False, BLOCK).to(tl.int32, bitcast=True)
+    shrink = shrinkage(out, x, width, eps, tl.max(far), BLOCK)
     first = 0
     while first < width:
         i = first + tl.arange(0, BLOCK)
         moved, centre = read(out, i, width), read(x, i, width)
-        want, room = _want_and_room(moved, centre)
-        kept = _weigh(want, room, shrink, False)
-        tl.store(out + i, box(centre + sign(moved - centre) * kept), mask=i < width)
+        offset = sign(moved - centre) * kept(moved, centre, shrink)[0]
+        tl.store(out + i, box(centre + offset), mask=i < width)
         first += BLOCK
-    return tl.max(peak)
+    return steepest
 
 
 @triton.jit(do_not_specialize=["images", "norms", "radii", "sizes", "counts"])
@@ -219,8 +164,8 @@ def topk_kernel(
 ) -> None:
     row = tl.program_id(0)
     scores += row_start(row, width)
-    above = (tl.load(counts + row) - 1).to(tl.float32)
-    tl.store(out + row, _smallest(scores, scores, width, above, True, BLOCK))
+    peak = tl.full((), float("inf"), tl.float32)
+    tl.store(out + row, kth_magnitude(scores, width, tl.load(counts + row), peak, BLOCK))
 
 
 @triton.jit

@@ -119,6 +119,8 @@ class Fused(Generic[P, R]):
         return self.twin(*args, **kwargs) if result is NotImplemented else result
 
     def disagrees(self, got: Tensor, want: Tensor) -> bool:
+        if not want.is_floating_point():
+            return not torch.equal(got, want)
         # In 16 bits the twin rounds before it adds the bias, which may cancel most of the value.
         tolerance, finite = 5e-2 if want.element_size() == 2 else 1e-3, want.isfinite()
         error, length = (t.where(finite, 0).norm(dtype=torch.float32) for t in (got - want, want))

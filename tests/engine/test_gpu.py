@@ -7,6 +7,7 @@ from torch.nn import functional as F
 import fastrobust as fr
 from fastrobust.attacks.driver import search
 from fastrobust.engine import graphs
+from fastrobust.objectives.base import Part, Share
 from fastrobust.ops import backend
 from tests.helpers import Function, small_resnet
 
@@ -66,7 +67,7 @@ def test_an_update_never_waits_for_the_gpu(fast):
         for mode in ("default", "default", "error"):
             torch.cuda.set_sync_debug_mode(mode)
             with bf16():
-                loss = objective.loss(classifier, x, y, 0)
+                loss = objective.loss(classifier, Share([Part(x, y)], len(x)), 0)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert loss > 0

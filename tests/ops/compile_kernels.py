@@ -12,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from fastrobust.kernels import launchers as kernels
-from fastrobust.ops.layers import Filter
+from fastrobust.ops.layers import Filter, Window
 
 target, launch = GPUTarget("cuda", int(sys.argv[1]), 32), triton.JITFunction.run
 
@@ -60,7 +60,9 @@ for width in (1, 3072, 150528):
 for classes in (10, 1000):
     kernels.log_odds_ascent(torch.empty(2, classes), torch.empty(2, dtype=torch.long), 1.0)
 for dtype in (torch.float32, torch.bfloat16):
-    kernels.pointwise(torch.empty(2, 64, 4, 4, dtype=dtype))
+    kernels.pointwise(x := torch.empty(2, 64, 4, 4, dtype=dtype))
+    window = Window((3, 3), (2, 2), (1, 1))
+    kernels.max_unpool(*kernels.max_pool(x, window), window, (4, 4))
 for before, after in [(1, 32), (3, 64), (64, 3), (16, 16), (32, 1), (64, 64), (512, 512)]:
     x = torch.empty(768, before, 8, 8, dtype=torch.bfloat16)
     kernels.conv(x, Filter(torch.empty(after, before, 3, 3), padding=(1, 1)))

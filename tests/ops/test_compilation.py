@@ -18,7 +18,18 @@ def test_every_kernel_compiles(architecture):
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     built = [json.loads(line) for line in done.stdout.splitlines()]
-    names = {"start", "step", "topk", "pair", "odds", "plane", "pointwise", "conv"}
+    names = {
+        "start",
+        "step",
+        "topk",
+        "pair",
+        "odds",
+        "plane",
+        "pointwise",
+        "conv",
+        "pool",
+        "unpool",
+    }
     assert {b["kernel"] for b in built} == {f"{name}_kernel" for name in names}
     for facts in built:
         assert facts["cubin"] > 0

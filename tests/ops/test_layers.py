@@ -105,7 +105,7 @@ def test_linear_matches_pytorch(kernels, batch, before, after):
 def test_conv_matches_pytorch_with_the_blocks_of_large_batches(channels, side, stride):
     from types import SimpleNamespace
 
-    from fastrobust import kernels as module
+    from fastrobust.kernels import launchers as module
 
     kernels = SimpleNamespace(module=module, device="cuda", triton=True)
     weight, scale = (torch.randn(s, device="cuda") for s in ((channels, channels, 3, 3), channels))
@@ -195,15 +195,15 @@ def test_pointwise_rounds_to_bfloat16_as_pytorch_does(cpp):
     "window", [(2, 2, 0), (3, 2, 1), (1, 2, 0), (3, 1, 1), (2, 3, 1), ((3, 2), 2, (1, 0))], ids=str
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_max_pool_matches_pytorch_with_ties_and_nan(cpp, window, dtype):
+def test_max_pool_matches_pytorch_with_ties_and_nan(kernels, window, dtype):
     window = layers.Window(*(v if isinstance(v, tuple) else (v, v) for v in window))
-    x = activation(cpp, 3, 32, 9, 8).round().to(dtype)
+    x = activation(kernels, 3, 32, 9, 8).round().to(dtype)
     x[0, 0, 2, 2], x[1, 1] = torch.nan, -torch.inf
     want = F.max_pool2d(leaf := x.clone().requires_grad_(), *window)
-    grad, addend = (activation(cpp, *t.shape).round().to(dtype) for t in (want, x))
+    grad, addend = (activation(kernels, *t.shape).round().to(dtype) for t in (want, x))
     below = (torch.autograd.grad(want, leaf, grad)[0] + addend) * (x > 0)
     for pool, unpool in (
-        (cpu.max_pool, cpu.max_unpool),
+        (kernels.module.max_pool, kernels.module.max_unpool),
         (layers.max_pool.twin, layers.max_unpool.twin),
     ):
         got, taps = pool(x, window)
