@@ -150,8 +150,8 @@ def on(backend, function, *args, **kwargs):
 
 
 def precisions():
-    """fp32, and what training takes by default if that is another."""
-    return list(dict.fromkeys(["fp32", fr.engine.state.resolve_precision("auto", DEVICE, True)]))
+    """What training takes by default, and then fp32 if that is another."""
+    return list(dict.fromkeys([fr.engine.state.resolve_precision("auto", DEVICE, True), "fp32"]))
 
 
 def ours(function):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastrobust.ops.layers import channels_last
 
-_BIAS, _ADDEND, _GATE, _RELU, _SCALE = (tl.constexpr(1 << bit) for bit in range(5))
+_BIAS, ADDEND, GATE, _RELU, _SCALE = (tl.constexpr(1 << bit) for bit in range(5))
 
 
 def epilogue_arguments(
@@ -40,6 +40,12 @@ def read_bias(
 
 
 @triton.jit
+def rectified(y: tl.tensor, flags: tl.tensor) -> tl.tensor:
+    """Comparisons, not tl.maximum, so that a NaN stays a NaN on every version of Triton."""
+    return tl.where((y < 0) & ((flags & _RELU) != 0), 0.0, y)
+
+
+@triton.jit
 def finish(
     y: tl.tensor,
     addend: tl.tensor,
@@ -49,11 +55,9 @@ def finish(
     inside: tl.tensor,
     flags: tl.tensor,
 ) -> None:
-    extra = tl.load(addend + at, mask=inside & ((flags & _ADDEND) != 0), other=0.0)
-    opening = tl.load(gate + at, mask=inside & ((flags & _GATE) != 0), other=1.0)
-    y = y.to(tl.float32) + extra.to(tl.float32)
-    # Comparisons, not tl.maximum, so that a NaN stays a NaN on every version of Triton.
-    y = tl.where((y < 0) & ((flags & _RELU) != 0), 0.0, y)
+    extra = tl.load(addend + at, mask=inside & ((flags & ADDEND) != 0), other=0.0)
+    opening = tl.load(gate + at, mask=inside & ((flags & GATE) != 0), other=1.0)
+    y = rectified(y.to(tl.float32) + extra.to(tl.float32), flags)
     tl.store(out + at, tl.where(opening.to(tl.float32) > 0, y, 0.0), mask=inside)
 
 

@@ -122,7 +122,8 @@ class Fused(Generic[P, R]):
         if not want.is_floating_point():
             return not torch.equal(got, want)
         # In 16 bits the twin rounds before it adds the bias, which may cancel most of the value.
-        tolerance, finite = 5e-2 if want.element_size() == 2 else 1e-3, want.isfinite()
+        # In 32, a convolution may multiply in TF32.
+        tolerance, finite = 5e-2 if want.element_size() == 2 else 5e-3, want.isfinite()
         error, length = (t.where(finite, 0).norm(dtype=torch.float32) for t in (got - want, want))
         return not error <= tolerance * length
 

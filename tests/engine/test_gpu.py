@@ -137,5 +137,6 @@ def test_bf16_attacks_as_hard_as_fp32_on_a_trained_network(threat, shared):
         want = F.cross_entropy(model(fr.pgd(model, x, y, threat, steps=10, seed=0)), y)
     with fr.use_backend("fast"), bf16():
         z = fr.pgd(model, x, y, threat, steps=10, seed=0)
-        assert {layer.path for layer in fr.explain(model, x).layers} == {"Triton", "autograd"}
+        paths = {layer.path.partition(",")[0] for layer in fr.explain(model, x).layers}
+        assert paths == {"Triton", "max-pool kernel", "autograd"}
     assert F.cross_entropy(model(z), y).item() == pytest.approx(want.item(), rel=0.02)

@@ -35,7 +35,7 @@ def compile_only(kernel, *args, warmup, **options):
         "kernel": kernel.__name__,
         "cubin": len(built.asm["cubin"]),
         "shared": built.metadata.shared,
-        "wide": "global.v4" in ptx or "cp.async.cg" in ptx,
+        "wide": any(op in ptx for op in ("global.v4", "cp.async.cg", "cp.async.bulk")),
         "tensor_cores": "mma" in ptx,
     }
     print(json.dumps(facts | resources(built.asm["cubin"], ptx) | options))
@@ -64,5 +64,7 @@ for dtype in (torch.float32, torch.bfloat16):
     window = Window((3, 3), (2, 2), (1, 1))
     kernels.max_unpool(*kernels.max_pool(x, window), window, (4, 4))
 for before, after in [(1, 32), (3, 64), (64, 3), (16, 16), (32, 1), (64, 64), (512, 512)]:
-    x = torch.empty(768, before, 8, 8, dtype=torch.bfloat16)
-    kernels.conv(x, Filter(torch.empty(after, before, 3, 3), padding=(1, 1)))
+    filter = Filter(torch.empty(after, before, 3, 3), padding=(1, 1))
+    kernels.conv(torch.empty(8, before, 8, 8, dtype=torch.bfloat16), filter)
+    for dtype in (torch.float32, torch.bfloat16) if target.arch >= 90 and before > 1 else ():
+        kernels.conv(torch.empty(768, before, 2, 2, dtype=dtype), filter)

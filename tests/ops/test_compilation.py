@@ -18,22 +18,12 @@ def test_every_kernel_compiles(architecture):
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     built = [json.loads(line) for line in done.stdout.splitlines()]
-    names = {
-        "start",
-        "step",
-        "topk",
-        "pair",
-        "odds",
-        "plane",
-        "pointwise",
-        "conv",
-        "pool",
-        "unpool",
-    }
-    assert {b["kernel"] for b in built} == {f"{name}_kernel" for name in names}
+    names = {"start", "step", "topk", "pair", "odds", "plane", "pointwise", "pool", "unpool"}
+    products = {"gathered", "stacked"} if architecture >= 90 else {"gathered"}
+    assert {b["kernel"] for b in built} == {f"{name}_kernel" for name in names | products}
     for facts in built:
         assert facts["cubin"] > 0
         assert facts["shared"] <= SHARED_MEMORY[architecture], facts
         assert facts["wide"] or facts.get("BLOCK") == 128 or "odds" in facts["kernel"], facts
         assert facts["spilled"] == 0, facts
-        assert facts["tensor_cores"] == (facts["kernel"] == "conv_kernel"), facts
+        assert facts["tensor_cores"] == (facts["kernel"].removesuffix("_kernel") in products), facts

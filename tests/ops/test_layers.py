@@ -1,6 +1,7 @@
 """The fused convolution and its epilogue against PyTorch's own functions in float64."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -30,6 +31,17 @@ SHAPES = [
     (2, 2, 64, (6, 13), (1, 1), 1, (0, 0)),
 ]
 
+# Batches that a GPU takes a pixel at a time.
+STACKED = [
+    (130, 64, 64, (2, 3), (3, 3), 1, (1, 1)),
+    (48, 40, 160, (3, 2), (3, 3), 1, (1, 1)),
+    (64, 3, 16, (5, 4), (3, 3), 2, (1, 1)),
+    (50, 19, 21, (4, 3), (3, 3), 1, (0, 2)),
+    (49, 16, 32, (3, 4), (1, 1), 2, (0, 0)),
+    (48, 1, 5, (7, 4), (5, 2), 3, (0, 1)),
+    (48, 16, 16, (1, 1), (1, 1), 1, (1, 1)),
+]
+
 # Their weights are transformed as they are needed, in one slab or in several.
 LARGE = [
     (7, 304, 123, (4, 7), (3, 3), 1, (1, 1)),
@@ -45,8 +57,9 @@ def activation(kernels, *shape):
     return layers.channels_last(torch.randn(shape, device=kernels.device).to(dtype))
 
 
-def assert_matches(got, want):
-    tolerance = {torch.float32: 3e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}[got.dtype]
+def assert_matches(got, want, tf32=False):
+    dtype = torch.float16 if tf32 else got.dtype
+    tolerance = {torch.float32: 3e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}[dtype]
     torch.testing.assert_close(got.double(), want, rtol=0, atol=tolerance * want.abs().max().item())
 
 
@@ -57,8 +70,8 @@ def check_both_directions(kernels, x, filter, function):
     weight = (filter.weight.transpose(0, -1) * filter.scale).transpose(0, -1).double()
     leaf = x.double().requires_grad_()
     y = function(leaf, weight, bias.double())
-    addend, grad = activation(kernels, *y.shape), activation(kernels, *y.shape)
-    relayed = activation(kernels, *x.shape)
+    addend, grad, relayed = (activation(kernels, *t.shape).to(x.dtype) for t in (y, y, x))
+    tf32 = kernels.triton and x.dtype == torch.float32
     below = torch.autograd.grad(y, leaf, grad.double())[0]
     size = tuple(x.shape[2:])
 
@@ -69,11 +82,11 @@ def check_both_directions(kernels, x, filter, function):
         return [want] if got is NotImplemented else [got, want]
 
     for got in conv(x, filter, bias, addend, None, True):
-        assert_matches(got, (y.detach() + addend).relu())
+        assert_matches(got, (y.detach() + addend).relu(), tf32)
     for got in conv(grad, filter, None, relayed, x.relu(), False, size):
-        assert_matches(got, (below + relayed) * (x > 0))
+        assert_matches(got, (below + relayed) * (x > 0), tf32)
     for got in conv(grad, filter, None, None, None, False, size):
-        assert_matches(got, below)
+        assert_matches(got, below, tf32)
 
 
 @pytest.mark.parametrize("shape", SHAPES + LARGE, ids=str)
@@ -91,6 +104,43 @@ def test_conv_matches_pytorch(kernels, shape):
         check_both_directions(kernels, x, filter, lambda *a: F.conv2d(*a, stride, padding))
 
 
+@pytest.fixture(
+    params=[pytest.param("triton", marks=[pytest.mark.gpu] * torch.cuda.is_available())]
+)
+def stacks():
+    pytest.importorskip("triton")
+    from fastrobust.kernels import launchers
+
+    gpu = torch.cuda.is_available()
+    if gpu and torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("needs the copy engine of Hopper or later")
+    return SimpleNamespace(module=launchers, device="cuda" if gpu else "cpu", triton=True)
+
+
+@pytest.mark.parametrize("shape", STACKED, ids=str)
+@pytest.mark.parametrize("tf32", [False, True])
+def test_the_stacked_conv_matches_pytorch(stacks, shape, tf32):
+    batch, before, after, sides, kernel, stride, padding = shape
+    weight, scale = (
+        torch.randn(s, device=stacks.device) for s in ((after, before, *kernel), after)
+    )
+    filter = layers.Filter(weight, scale, (stride, stride), padding)
+    x = activation(stacks, batch, before, *sides)
+    x = x.float() if tf32 else x
+    assert "stacked" in stacks.module.conv_method(x, filter)
+    check_both_directions(stacks, x, filter, lambda *a: F.conv2d(*a, stride, padding))
+    with fr.engine.state.exact(torch.device("cuda")):
+        assert (stacks.module.conv_method(x, filter) is None) == tf32
+
+
+@pytest.mark.gpu
+def test_tf32_products_do_not_shrink_a_deep_stack(stacks):
+    x = want = torch.rand(64, 64, 1, 1, device="cuda")
+    for weight in torch.rand(20, 64, 64, 1, 1, device="cuda") / 32:
+        x, want = layers.conv(x, layers.Filter(weight)), F.conv2d(want.double(), weight.double())
+    assert (x / want).mean().item() == pytest.approx(1, abs=1e-3)
+
+
 @pytest.mark.parametrize(("batch", "before", "after"), [(1, 1, 1), (130, 784, 80), (7, 64, 10)])
 def test_linear_matches_pytorch(kernels, batch, before, after):
     weight, scale = (torch.randn(s, device=kernels.device) for s in ((after, before), after))
@@ -101,16 +151,14 @@ def test_linear_matches_pytorch(kernels, batch, before, after):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("channels", "side"), [(16, 32), (64, 32), (128, 16), (256, 8), (512, 4)])
-@pytest.mark.parametrize("stride", [1, 2])
-def test_conv_matches_pytorch_with_the_blocks_of_large_batches(channels, side, stride):
-    from types import SimpleNamespace
-
+@pytest.mark.parametrize(("stride", "batch"), [(1, 385), (2, 385), (1, 33)])
+def test_conv_matches_pytorch_with_the_blocks_of_large_batches(channels, side, stride, batch):
     from fastrobust.kernels import launchers as module
 
     kernels = SimpleNamespace(module=module, device="cuda", triton=True)
     weight, scale = (torch.randn(s, device="cuda") for s in ((channels, channels, 3, 3), channels))
     filter = layers.Filter(weight, scale, (stride, stride), (1, 1))
-    x = activation(kernels, 385, channels, side, side)
+    x = activation(kernels, batch, channels, side, side)
     check_both_directions(kernels, x, filter, lambda *a: F.conv2d(*a, stride, 1))
 
 
