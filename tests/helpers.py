@@ -80,6 +80,24 @@ def small_resnet(preactivation=False):
     return with_statistics(fr.models.ResNet((1, 1), width=16, preactivation=preactivation))
 
 
+def check_replayed_passes(device):
+    """Several passes are made before any runs backwards, and each then does so twice."""
+    model = small_resnet().to(device).eval()
+    for _ in range(2):
+        batches = [saturated(n, 3, 8, 8).to(device).requires_grad_() for n in (8, 5, 8, 7, 6)]
+        with fr.engine.state.exact(batches[0].device), fr.accelerate(model) as net:
+            outputs = [(net(x), model(x)) for x in batches]
+            for x, both in zip(batches, outputs, strict=True):
+                torch.testing.assert_close(*both, rtol=0, atol=1e-4)
+                for up in torch.randn(2, len(x), 10, device=device):
+                    got, want = (torch.autograd.grad(out, x, up, True)[0] for out in both)
+                    assert (got - want).norm() < 0.02 * want.norm()
+        model.conv1.weight.data.normal_(0, 0.2)
+    with torch.inference_mode(), fr.engine.state.exact(x.device), fr.accelerate(model) as net:
+        for x in batches[:3]:
+            torch.testing.assert_close(net(x), model(x), rtol=0, atol=1e-4)
+
+
 class Function(nn.Module):
     """A model written as a function of its layers and its input."""
 

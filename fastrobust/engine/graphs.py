@@ -5,6 +5,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -13,7 +14,8 @@ from fastrobust.engine import tally
 from fastrobust.engine.memo import recall
 from fastrobust.ops.backend import fall_back, kernels_work
 
-_GRAPHS = 12
+_GRAPHS = 24
+R = TypeVar("R", bound="Recording")
 
 
 @contextmanager
@@ -30,7 +32,7 @@ def _undisturbed() -> Iterator[None]:
 
 
 @dataclass
-class _Recording:
+class Recording:
     warm: bool = False
     failed: bool = False
     graph: torch.cuda.CUDAGraph | None = None
@@ -44,11 +46,23 @@ class GraphCache:
 
     A search runs as ordinary launches the first time, which also compiles and checks its kernels.
     It is recorded when it comes a second time, so a single call pays nothing for recording.
+
+    Attributes:
+        turns: Counts the replays, each of which may overwrite what the others left in the pool.
     """
 
     def __init__(self) -> None:
-        self._recordings: OrderedDict[Hashable, _Recording] = OrderedDict()
+        self._recordings: OrderedDict[Hashable, Recording] = OrderedDict()
         self._stream: torch.cuda.Stream | None = None
+        self.turns = 0
+
+    def recording(self, key: Hashable, kind: Callable[[], R]) -> R:
+        return recall(self._recordings, (kind, key), kind, _GRAPHS)
+
+    def replay(self, graph: torch.cuda.CUDAGraph) -> int:
+        graph.replay()
+        self.turns += 1
+        return self.turns
 
     def run(
         self, function: Callable[..., list[Tensor]], key: Hashable, inputs: Sequence[Tensor]
@@ -56,7 +70,7 @@ class GraphCache:
         """``function(*inputs)``. `key` names all else that it depends on, addresses included."""
         device = inputs[0].device
         key = key, tuple((t.shape, t.dtype) for t in inputs)
-        recording = recall(self._recordings, key, _Recording, _GRAPHS)
+        recording = self.recording(key, Recording)
         with torch.cuda.device(device):
             if (
                 recording.warm
@@ -64,8 +78,10 @@ class GraphCache:
                 and not recording.failed
                 and kernels_work(device)
             ):
+                slots = recording.inputs = [t.clone() for t in inputs]
                 with tally.counting() as recording.passes:
-                    self._record(recording, function, inputs)
+                    recording.graph, recording.outputs = self.capture(lambda: function(*slots))
+                recording.failed = recording.graph is None
                 tally.passes.subtract(recording.passes)  # Recording runs nothing.
             if recording.graph is None:
                 outputs = function(*inputs)
@@ -73,15 +89,16 @@ class GraphCache:
                 return outputs
             for slot, value in zip(recording.inputs, inputs, strict=True):
                 slot.copy_(value)
-            recording.graph.replay()
+            self.replay(recording.graph)
             tally.passes.update(recording.passes)
             return [output.clone() for output in recording.outputs]
 
-    def _record(
-        self, recording: _Recording, function: Callable[..., list[Tensor]], inputs: Sequence[Tensor]
-    ) -> None:
-        recording.inputs = [t.clone() for t in inputs]
-        pool = next((r.graph.pool() for r in self._recordings.values() if r.graph), None)
+    def capture(
+        self, function: Callable[[], list[Tensor]], beside: torch.cuda.CUDAGraph | None = None
+    ) -> tuple[torch.cuda.CUDAGraph | None, list[Tensor]]:
+        """A graph and its outputs, or none. `beside` is one that is not yet in the cache."""
+        others = beside, *(r.graph for r in self._recordings.values())
+        pool = next((other.pool() for other in others if other), None)
         # cuBLAS keeps a workspace per stream, which must not lie in another plan's pool.
         graph, self._stream = torch.cuda.CUDAGraph(), self._stream or torch.cuda.Stream()
         try:
@@ -90,9 +107,7 @@ class GraphCache:
                 _undisturbed(),
                 torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"),
             ):
-                recording.outputs = function(*recording.inputs)
+                return graph, function()
         except RuntimeError as error:
-            recording.failed = True
             fall_back(f"The search could not be recorded as a CUDA graph: {error}.")
-        else:
-            recording.graph = graph
+            return None, []

@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from fastrobust.engine import state, tape
 from fastrobust.engine.capture import Binding, UnsupportedError
 from fastrobust.engine.classifier import Classifier
 from fastrobust.engine.plan import MismatchError, Plan, plain_forward, plan_for
+from fastrobust.engine.replayed import replayed
 from fastrobust.engine.rewrite import Forward
 from fastrobust.engine.survey import EDGE, Survey, probe_images, probed, survey, takes_channels_last
 from fastrobust.engine.taps import Layer
@@ -22,6 +24,7 @@ from fastrobust.ops.backend import FallbackError, current_backend, fast_module
 # forward passes takes a few hundredths of a second on the plain path, and stays there.
 SMALL_SEARCH = 10**9
 _GPU_VALUES = 1 << 26  # In a pass's widest layer: enough to fill the device.
+_LAUNCH_PRODUCTS = 5 * 10**11  # An H100 makes about this many while a pass is being launched.
 
 _searches: ContextVar[int] = ContextVar("searches", default=1)
 _draws: ContextVar[int] = ContextVar("draws", default=1)
@@ -153,8 +156,22 @@ class Network:
     def folded(self, x: Tensor) -> Forward:
         """`forward`, made once, so that restarts and jobs share the packed weights."""
         if not self._folded:
-            self._folded.append(self.forward(x))
+            graphs, facts = self.fast and self.fast[0].graphs, self.facts
+            if graphs and not facts.random and not facts.writes_buffers:
+                make, most = (
+                    partial(replace(self, _folded=[]).forward, x),
+                    _LAUNCH_PRODUCTS // facts.products,
+                )
+                self._folded.append(replayed(graphs, self._addresses(), make, most))
+            else:
+                self._folded.append(self.forward(x))
         return self._folded[0]
+
+    def _addresses(self) -> tuple[int, ...]:
+        assert self.fast
+        binding = self.fast[1]
+        weights = (t for i, t in enumerate(binding.inputs) if i != binding.images)
+        return tuple(t.data_ptr() for t in weights if isinstance(t, Tensor))
 
     def run(
         self,
@@ -183,10 +200,8 @@ class Network:
             forward = self.forward(inputs[0])  # Folding is recorded too: it reads live weights.
             return search(forward, inputs[: len(samples)], inputs[len(samples) :])
 
-        graphs, binding = self.fast[0].graphs, self.fast[1]
-        weights = (t for i, t in enumerate(binding.inputs) if i != binding.images)
-        addresses = tuple(t.data_ptr() for t in weights if isinstance(t, Tensor))
-        key = key, self.draws, addresses, state.arithmetic(device)
+        graphs = self.fast[0].graphs
+        key = key, self.draws, self._addresses(), state.arithmetic(device)
         return [out[:count] for out in graphs.run(whole, key, [*map(_padded, samples), *shared])]
 
 

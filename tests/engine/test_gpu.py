@@ -9,7 +9,7 @@ from fastrobust.attacks.driver import search
 from fastrobust.engine import graphs
 from fastrobust.objectives.base import Part, Share
 from fastrobust.ops import backend
-from tests.helpers import Function, small_resnet
+from tests.helpers import Function, check_replayed_passes, small_resnet
 
 pytestmark = pytest.mark.gpu
 
@@ -58,6 +58,11 @@ def test_a_replay_equals_ordinary_launches_on_new_data_and_weights(
     assert len(set(replays)) == 1
     for got, want in kept:  # Checked last: a later replay must not overwrite an earlier result.
         torch.testing.assert_close(got, want, rtol=0, atol=0)
+
+
+def test_replayed_passes_follow_images_and_weights_in_any_order(fast, replays):
+    check_replayed_passes("cuda")
+    assert len(set(replays)) == 3
 
 
 def test_an_update_never_waits_for_the_gpu(fast):

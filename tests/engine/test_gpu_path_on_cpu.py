@@ -13,7 +13,12 @@ from fastrobust.attacks.boundary import Nearest
 from fastrobust.attacks.goals import Misclassify
 from fastrobust.engine import graphs, plan
 from fastrobust.ops import backend
-from tests.helpers import saturated, skip_unless_triton_convolves, small_resnet
+from tests.helpers import (
+    check_replayed_passes,
+    saturated,
+    skip_unless_triton_convolves,
+    small_resnet,
+)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels run on the GPU here")
@@ -157,6 +162,11 @@ def test_a_recorded_search_never_reads_a_value_and_follows_data_radii_and_weight
     assert [graph.replays for graph in recorded] == [3] * count
     for got, want in kept:
         torch.testing.assert_close(got, want, rtol=0, atol=0)
+
+
+def test_replayed_passes_follow_images_and_weights_in_any_order(recorded, fast):
+    check_replayed_passes("cpu")
+    assert [graph.replays for graph in recorded] == [18, 18, 2]
 
 
 BALLS = [fr.L1(12), fr.L2(0.5), fr.Linf(0.03)]
