@@ -16,7 +16,7 @@ from fastrobust.engine.state import has_amx
 from tests.check_data import FOLDER, load_check_data
 
 GPU = torch.cuda.is_available()
-BUDGET = 3 if GPU else 5  # Seconds for the rounds of one race, of which there is at least one.
+BUDGET, LEAST = (0.5, 3) if GPU else (5, 1)  # Seconds for the rounds of one race, and the fewest.
 
 
 def pytest_benchmark_update_machine_info(config, machine_info):
@@ -72,8 +72,8 @@ def _timed(function):
 
 
 def _afresh(function):
-    gc.collect()
     if not GPU:
+        gc.collect()
         ctypes.CDLL(None).malloc_trim(0)  # Or freed memory would hide the peak.
     return _timed(function)
 
@@ -83,7 +83,8 @@ def race(benchmark):
     """Time named functions in turn, round after round, and take each one's median.
 
     `strength` scores a function's result. Those named in `once` are slow and compile nothing, so a
-    first call of over five seconds stands as their time.
+    first call of over five seconds stands as their time. On a GPU the second call, which records
+    a CUDA graph, is a warm-up too, unless it takes so long that recording does not matter.
     """
 
     def run(contenders, strength=lambda result: {}, once=()):
@@ -93,18 +94,18 @@ def race(benchmark):
             rows[name] = {"first_call": first, "peak_mb": peak, "runs": [], **strength(result)}
             if name in once and first > 5:
                 rows[name]["runs"].append(first)
+            elif GPU and (second := _timed(function)[0]) > 3:
+                rows[name]["runs"].append(second)
             else:
                 due[name] = function
-            if GPU:  # The second call records a CUDA graph.
-                function()
 
         def rounds():
             began = time.perf_counter()
             for name, function in due.items():
                 seconds, rows[name]["peak_mb"], _ = _afresh(function)
                 rows[name]["runs"].append(seconds)
-            for _ in range(30):
-                if time.perf_counter() - began > BUDGET:
+            for done in range(1, 31):
+                if time.perf_counter() - began > BUDGET and done >= LEAST:
                     break
                 for name, function in due.items():
                     if rows[name]["runs"][-1] < 0.05:  # The last contender has emptied the caches.

@@ -15,11 +15,34 @@ from benchmarks.norm_baselines import project_l1
 from fastrobust.ops import layers, learning, memory, noise, rows
 
 GPU = zoo.DEVICE.type == "cuda"
-SCALE = 16 if GPU else 1  # Enough to leave a GPU's cache.
+SCALE = 32 if GPU else 1  # Enough to leave a GPU's cache.
+CALLS = 10 if GPU else 1  # In a row, so that launching one overlaps running another.
 
 
 def randn(*shape):
     return layers.channels_last(torch.randn(shape, device=zoo.DEVICE))
+
+
+def in_a_row(race, contenders):
+    """The first contender's result, with every time that of one call."""
+
+    def calls(function):
+        for _ in range(CALLS):
+            function()
+
+    with memory.recycling():
+        found = race({name: partial(calls, function) for name, function in contenders.items()})
+    for row in found.values():
+        row["seconds"] /= CALLS
+    return next(iter(found.values()))
+
+
+@functools.cache
+def peak_gbps():
+    """Of a large copy, which reads and writes each byte."""
+    values = randn(1 << 14, 1 << 14)
+    timer = Timer("values.clone()", globals={"values": values})
+    return 2e-9 * values.nbytes / timer.timeit(20).median
 
 
 def contest(race, fused, args, plain=None):
@@ -27,9 +50,10 @@ def contest(race, fused, args, plain=None):
     tensors = pytree.tree_leaves((args, fused(*args)))
     moved = sum(t.nbytes for t in tensors if isinstance(t, torch.Tensor))
     plain = partial(plain, *args) if plain else zoo.on("reference", fused, *args)
-    with memory.recycling():
-        row = race({"fastrobust fp32": partial(fused, *args), "plain": plain})["fastrobust fp32"]
+    row = in_a_row(race, {"fastrobust fp32": partial(fused, *args), "plain": plain})
     row["gbps"] = moved / row["seconds"] / 1e9
+    if GPU:
+        row["of_peak"] = row["gbps"] / peak_gbps()
 
 
 @pytest.mark.parametrize("width", [784, 3072, 150528])
@@ -74,7 +98,7 @@ USUAL = {
     "moments": lambda x, other, *_: (x.sum((0, 2, 3)), (x * other).sum((0, 2, 3))),
 }
 NAMES = ["step linf", "step l2", "step l1", "topk", "warp", "random_start", "pair_ascent"]
-NAMES += ["log_odds_ascent", "to_plane", "pointwise", "max_pool", "moments", "blend"]
+NAMES += ["log_odds_ascent", "to_plane", "pointwise", "max_pool"] + ["moments", "blend"] * (not GPU)
 
 
 @pytest.mark.parametrize("name", zoo.cases(*[(n, "quick") if n[0] == "s" else (n,) for n in NAMES]))
@@ -86,14 +110,14 @@ def test_operation(race, name):
 @functools.cache
 def peak_gflops(dtype):
     """The best rate of a large matrix product, through either of PyTorch's libraries."""
-    a = randn(2048, 2048).to(dtype)
-    image, weight = layers.channels_last(a.view(8, 2048, 16, 16)), a[:, :, None, None]
+    a = randn(side := 8192 if GPU else 2048, side).to(dtype)
+    image, weight = layers.channels_last(a.view(-1, side, 16, 16)), a[:, :, None, None]
     calls = partial(torch.mm, a, a), partial(F.conv2d, image, layers.channels_last(weight))
     timers = (
         Timer("call()", globals={"call": c}, num_threads=torch.get_num_threads()) for c in calls
     )
     return (
-        2e-9 * 2048**3 / min(min(timer.blocked_autorange(min_run_time=1).times) for timer in timers)
+        2e-9 * side**3 / min(min(timer.blocked_autorange(min_run_time=1).times) for timer in timers)
     )
 
 
@@ -110,21 +134,26 @@ def peak_gflops(dtype):
     ],
 )
 def test_convolution(race, before, after, side, kernel, stride):
-    """Forwards, the input's gradient and the weights', at batch 64."""
+    """Forwards and the input's gradient: on a GPU at batch 768; else at 64, with the weights'."""
     dtype = torch.bfloat16 if GPU else torch.float32
-    x = randn(64 * SCALE, before, side, side).to(dtype)
+    x = randn(768 if GPU else 64, before, side, side).to(dtype)
     weight = randn(after, before, kernel, kernel).to(dtype)
     filter = layers.Filter(weight, None, (stride, stride), (kernel // 2, kernel // 2))
     grad = randn(*filter.output_shape(x, None)).to(dtype)
 
-    def three():
+    def passes():
         layers.conv(x, filter)
         layers.conv(grad, filter, size=(side, side))
-        learning.weight_gradient(x, grad, filter)
+        if not GPU:
+            learning.weight_gradient(x, grad, filter)
 
-    with memory.recycling():
-        row = race({"fastrobust": three, "plain": zoo.on("reference", three)})["fastrobust"]
-    row["gflops"] = 6e-9 * grad.numel() * weight[0].numel() / row["seconds"]
-    winograd = (layers.conv_method(x, filter) or "").startswith("Winograd")
-    share = (36 if stride == 1 else 81) / 144 if winograd else 1
+    row = in_a_row(race, {"fastrobust": passes, "plain": zoo.on("reference", passes)})
+    row["gflops"] = (4e-9 if GPU else 6e-9) * grad.numel() * weight[0].numel() / row["seconds"]
+    method = layers.conv_method(x, filter) or ""
+    share = (36 if stride == 1 else 81) / 144 if "Winograd" in method else 1
+    if "stacked" in method:  # It skips the padding.
+        taps = F.conv2d(
+            torch.ones(1, side, side), torch.ones(1, 1, kernel, kernel), None, stride, kernel // 2
+        )
+        share = taps.mean().item() / kernel**2
     row["of_peak"] = row["gflops"] * share / peak_gflops(dtype)

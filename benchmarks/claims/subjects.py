@@ -13,5 +13,9 @@ def training():
     return tuple(t[:4096] for t in IMAGES.load("cifar10", "train"))
 
 
+def larger():
+    return tuple(t[:20_000] for t in IMAGES.load("cifar10", "train"))
+
+
 def held_out():
     return IMAGES.load("cifar10", "test")
