@@ -13,7 +13,7 @@ from fastrobust.kernels.stacked import stacked
 from fastrobust.ops.layers import Filter
 
 _STACKED, _GATHERED = "Triton, stacked", "Triton, gathered"
-_LEAST_STACK = 48
+_LEAST_STACK = 64  # A power of two, as a kernel is checked once for each octave of sizes.
 
 
 @functools.cache

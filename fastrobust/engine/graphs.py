@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -16,6 +17,14 @@ from fastrobust.ops.backend import fall_back, kernels_work
 
 _GRAPHS = 24
 R = TypeVar("R", bound="Recording")
+_POOLED_STREAMS = 32  # PyTorch hands out this many in turn.
+_streams: "WeakKeyDictionary[GraphCache, torch.cuda.Stream]" = WeakKeyDictionary()
+
+
+def _unused_stream() -> torch.cuda.Stream:
+    """cuBLAS keeps a workspace per stream, which must not lie in another plan's pool."""
+    streams = [torch.cuda.Stream() for _ in range(_POOLED_STREAMS)]
+    return min(streams, key=list(_streams.values()).count)
 
 
 @contextmanager
@@ -53,7 +62,6 @@ class GraphCache:
 
     def __init__(self) -> None:
         self._recordings: OrderedDict[Hashable, Recording] = OrderedDict()
-        self._stream: torch.cuda.Stream | None = None
         self.turns = 0
 
     def recording(self, key: Hashable, kind: Callable[[], R]) -> R:
@@ -99,13 +107,14 @@ class GraphCache:
         """A graph and its outputs, or none. `beside` is one that is not yet in the cache."""
         others = beside, *(r.graph for r in self._recordings.values())
         pool = next((other.pool() for other in others if other), None)
-        # cuBLAS keeps a workspace per stream, which must not lie in another plan's pool.
-        graph, self._stream = torch.cuda.CUDAGraph(), self._stream or torch.cuda.Stream()
+        if self not in _streams:
+            _streams[self] = _unused_stream()
+        graph, stream = torch.cuda.CUDAGraph(), _streams[self]
         try:
             # "thread_local" lets a DataLoader's pinning thread go on working meanwhile.
             with (
                 _undisturbed(),
-                torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"),
+                torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"),
             ):
                 return graph, function()
         except RuntimeError as error:

@@ -7,7 +7,9 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
+from torch.nn import functional as F
 
+from fastrobust.engine import calls
 from fastrobust.engine.capture import Binding
 from fastrobust.engine.chains import Chain, find_chains
 from fastrobust.engine.fused import FusedLayer
@@ -60,6 +62,17 @@ def _relax_views(graph: fx.Graph) -> None:
             node.target = node.target.replace("view", "reshape")
 
 
+def _guard_average_pools(graph: fx.Graph) -> None:
+    """On a channels-last tensor, the backward pass of CUDA's average pool ignores its padding."""
+    for node in list(graph.nodes):
+        if is_call(node, (F.avg_pool2d,)):
+            pool = calls.named(calls.POOL, node.args, node.kwargs)
+            if pool["padding"] not in (0, (0, 0), [0, 0]):
+                with graph.inserting_before(node):
+                    plain = graph.call_method("contiguous", (pool["input"],))
+                node.replace_input_with(pool["input"], plain)
+
+
 class Rewritten:
     """A graph whose chains are fused layers. What is left runs as captured, under autograd.
 
@@ -84,6 +97,8 @@ class Rewritten:
             _relax_views(self.graph)
             self._fuse(find_chains(self.graph, tracer.trace), layers, tracer.trace.values)
             self._adopt()
+            if probe.is_cuda:
+                _guard_average_pools(self.graph)
         module.recompile()
         self._module = module
 

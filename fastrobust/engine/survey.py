@@ -14,6 +14,7 @@ from fastrobust.engine.memo import forget, remember
 from fastrobust.engine.taps import Layer, tapped, uncompiled
 
 _COIN_FLIPS = 50
+_FLIPS = 1e-2  # How far a gradient may move when rounding flips a ReLU.
 EDGE = 2.0**-21
 
 
@@ -195,20 +196,24 @@ def probed(classifier: Classifier, x: Tensor, topic: tuple, take: Callable[[], b
 def takes_channels_last(classifier: Classifier, x: Tensor) -> bool:
     """Whether the model, in its present mode, is the same function of images in that order.
 
-    It may call ``view`` on an activation or a gradient, or count on ``contiguous`` to copy.
+    It may call ``view`` on an activation or a gradient, or count on ``contiguous`` to copy. And in
+    that order, CUDA's padded average pool has the right values but a wrong gradient.
     """
 
-    def logits(order: torch.memory_format) -> Tensor:
+    def respond(order: torch.memory_format) -> tuple[Tensor, Tensor]:
         images = probe_images(x, 2).to(memory_format=order).requires_grad_()
         output = _outputs(classifier, images)[0]
-        torch.autograd.grad(output.sum(), images)
-        return output
+        mixture = torch.arange(output.numel(), device=output.device).view_as(output).cos()
+        grad = torch.autograd.grad(output, images, mixture.to(output.dtype))[0]
+        return output, grad.flatten(1).double().nan_to_num(0, 0, 0)
 
     def take() -> bool:
         try:
-            return _same(logits(torch.contiguous_format), logits(torch.channels_last), 1e-3)
+            want, got = respond(torch.contiguous_format), respond(torch.channels_last)
         except (RuntimeError, ValueError, AssertionError):
             return False
+        near = (got[1] - want[1]).norm(dim=1) <= _FLIPS * want[1].norm(dim=1)
+        return _same(want[0], got[0], 1e-3) and bool(near.any())
 
     return x.ndim == 4 and probed(classifier, x, ("layout",), take)
 

@@ -190,7 +190,8 @@ def conv(
 @Fused
 def max_pool(x: Tensor, window: Window) -> tuple[Tensor, Tensor]:
     """Each window's maximum, and a byte that says which of its taps that was."""
-    y, places = F.max_pool2d(x, *window, return_indices=True)
+    # In channels-last order, CUDA places a maximum of -inf outside its window.
+    y, places = F.max_pool2d(x.contiguous(), *window, return_indices=True)
     top, left = window.corners(y)
     taps = (places // x.shape[3] - top) * window.kernel[1] + places % x.shape[3] - left
     return channels_last(y), channels_last(taps.byte())

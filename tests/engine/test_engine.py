@@ -399,3 +399,22 @@ def test_a_batch_in_parts_gives_the_result_of_the_whole(fast, monkeypatch):
 def test_an_unknown_backend_is_refused():
     with pytest.raises(ValueError, match="Did you mean 'reference'"), fr.use_backend("referense"):
         pass
+
+
+def test_an_order_in_memory_that_changes_only_the_gradient_is_not_used():
+    class Faulty(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.shifts = int(not x.is_contiguous())
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad.roll(ctx.shifts, 2)
+
+    model = Function(lambda m, x: m.net(Faulty.apply(x)), net=small_resnet())
+    x, y = torch.rand(4, 3, 8, 8), torch.arange(4)
+    attack = fr.PGD(fr.L2(1), steps=1, keep="last", random_start=False)
+    with fr.use_backend("reference"):
+        want = attack(model, x, y) - x
+    assert (attack(model, x, y) - x - want).norm() < 0.01 * want.norm()

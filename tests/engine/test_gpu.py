@@ -2,6 +2,7 @@ import gc
 
 import pytest
 import torch
+from torch import nn
 from torch.nn import functional as F
 
 import fastrobust as fr
@@ -63,6 +64,23 @@ def test_a_replay_equals_ordinary_launches_on_new_data_and_weights(
 def test_replayed_passes_follow_images_and_weights_in_any_order(fast, replays):
     check_replayed_passes("cuda")
     assert len(set(replays)) == 3
+
+
+@pytest.mark.parametrize("path", ["auto", "fast"])
+def test_a_padded_average_pool_gives_its_true_gradient(path):
+    layers = (
+        nn.Conv2d(3, 16, 3),
+        nn.Tanh(),
+        nn.AvgPool2d(3, 1, 1),
+        nn.Flatten(),
+        nn.Linear(3136, 10),
+    )
+    model, (x, y) = nn.Sequential(*layers), batch(8)
+    attack = fr.PGD(fr.L2(1), steps=1, keep="last", random_start=False)
+    with fr.use_backend("reference"):
+        want = attack(model, x.cpu(), y.cpu()).cuda() - x
+    with fr.use_backend(path):
+        assert (attack(model.cuda(), x, y) - x - want).norm() < 0.01 * want.norm()
 
 
 def test_an_update_never_waits_for_the_gpu(fast):

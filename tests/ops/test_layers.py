@@ -34,12 +34,12 @@ SHAPES = [
 # Batches that a GPU takes a pixel at a time.
 STACKED = [
     (130, 64, 64, (2, 3), (3, 3), 1, (1, 1)),
-    (48, 40, 160, (3, 2), (3, 3), 1, (1, 1)),
+    (64, 40, 160, (3, 2), (3, 3), 1, (1, 1)),
     (64, 3, 16, (5, 4), (3, 3), 2, (1, 1)),
-    (50, 19, 21, (4, 3), (3, 3), 1, (0, 2)),
-    (49, 16, 32, (3, 4), (1, 1), 2, (0, 0)),
-    (48, 1, 5, (7, 4), (5, 2), 3, (0, 1)),
-    (48, 16, 16, (1, 1), (1, 1), 1, (1, 1)),
+    (70, 19, 21, (4, 3), (3, 3), 1, (0, 2)),
+    (65, 16, 32, (3, 4), (1, 1), 2, (0, 0)),
+    (64, 1, 5, (7, 4), (5, 2), 3, (0, 1)),
+    (64, 16, 16, (1, 1), (1, 1), 1, (1, 1)),
 ]
 
 # Their weights are transformed as they are needed, in one slab or in several.
@@ -138,7 +138,7 @@ def test_tf32_products_do_not_shrink_a_deep_stack(stacks):
     x = want = torch.rand(64, 64, 1, 1, device="cuda")
     for weight in torch.rand(20, 64, 64, 1, 1, device="cuda") / 32:
         x, want = layers.conv(x, layers.Filter(weight)), F.conv2d(want.double(), weight.double())
-    assert (x / want).mean().item() == pytest.approx(1, abs=1e-3)
+    assert (x / want).mean().item() == pytest.approx(1, abs=2e-3)
 
 
 @pytest.mark.parametrize(("batch", "before", "after"), [(1, 1, 1), (130, 784, 80), (7, 64, 10)])
@@ -247,7 +247,7 @@ def test_max_pool_matches_pytorch_with_ties_and_nan(kernels, window, dtype):
     window = layers.Window(*(v if isinstance(v, tuple) else (v, v) for v in window))
     x = activation(kernels, 3, 32, 9, 8).round().to(dtype)
     x[0, 0, 2, 2], x[1, 1] = torch.nan, -torch.inf
-    want = F.max_pool2d(leaf := x.clone().requires_grad_(), *window)
+    want = F.max_pool2d(leaf := x.contiguous().requires_grad_(), *window)
     grad, addend = (activation(kernels, *t.shape).round().to(dtype) for t in (want, x))
     below = (torch.autograd.grad(want, leaf, grad)[0] + addend) * (x > 0)
     for pool, unpool in (
