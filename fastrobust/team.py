@@ -8,13 +8,11 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch import distributed as dist
-
-T = TypeVar("T")
 
 PATIENCE = 20.0  # Seconds for the other processes to make the same call.
 _calls: Counter[str] = Counter()
@@ -46,14 +44,14 @@ class Team:
         gpu = self.device is not None and self.device.type == "cuda"
         return torch.cuda.device(self.device) if gpu else nullcontext()
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         values = [value] * self.size
         if self.size > 1:
             with self._placed():
                 dist.all_gather_object(values, value, self.group)
         return values
 
-    def from_leader(self, make: Callable[[], T]) -> T:
+    def from_leader[T](self, make: Callable[[], T]) -> T:
         """What `make` gives on the first process, which alone runs it. Its error is everyone's."""
         if self.size == 1:
             return make()
@@ -68,7 +66,7 @@ class Team:
             raise box[1]
         return box[0]
 
-    def together(self, make: Callable[[], T]) -> T:
+    def together[T](self, make: Callable[[], T]) -> T:
         """What `make` gives on this process. Anyone's error is everyone's, so that none hangs."""
         if self.size == 1:
             return make()

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, Field, dataclass, fields, replace
-from typing import Any, ClassVar, TypeAlias, TypeVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -22,8 +22,7 @@ from fastrobust.threats import L1, LPIPS
 from fastrobust.threats.base import Threat, check_threat_type
 from fastrobust.threats.lp import is_fused
 
-T = TypeVar("T")
-Each: TypeAlias = Sequence[T | None] | T | None  # One for each threat, or one for all.
+type Each[T] = Sequence[T | None] | T | None  # One for each threat, or one for all.
 
 STEPS = 50
 _L1_WIDEN = 3.0

@@ -5,7 +5,6 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -16,7 +15,6 @@ from fastrobust.engine.memo import recall
 from fastrobust.ops.backend import fall_back, kernels_work
 
 _GRAPHS = 24
-R = TypeVar("R", bound="Recording")
 _POOLED_STREAMS = 32  # PyTorch hands out this many in turn.
 _streams: "WeakKeyDictionary[GraphCache, torch.cuda.Stream]" = WeakKeyDictionary()
 
@@ -64,7 +62,7 @@ class GraphCache:
         self._recordings: OrderedDict[Hashable, Recording] = OrderedDict()
         self.turns = 0
 
-    def recording(self, key: Hashable, kind: Callable[[], R]) -> R:
+    def recording[R: Recording](self, key: Hashable, kind: Callable[[], R]) -> R:
         return recall(self._recordings, (kind, key), kind, _GRAPHS)
 
     def replay(self, graph: torch.cuda.CUDAGraph) -> int:

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from types import FunctionType
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules import module as globally
@@ -11,15 +11,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fastrobust.engine.classifier import Classifier
 
-T = TypeVar("T")
-
 _FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
 _ENTRIES = 16
 _memos = WeakIdKeyDictionary()
 
 
-def recall(cache: OrderedDict, key: Hashable, make: Callable[[], T], limit: int) -> T:
+def recall[T](cache: OrderedDict, key: Hashable, make: Callable[[], T], limit: int) -> T:
     """Look up or make an entry, keeping the `limit` most recently used."""
     if key not in cache:
         cache[key] = make()
@@ -57,7 +55,7 @@ def forget(classifier: Classifier, subject: str) -> None:
         del cache[key]
 
 
-def remember(classifier: Classifier, x: Tensor, topic: tuple, make: Callable[[], T]) -> T:
+def remember[T](classifier: Classifier, x: Tensor, topic: tuple, make: Callable[[], T]) -> T:
     """The value of `make` for this model, image shape and topic. It must not hold the model.
 
     Hooks and methods are part of the key, because Dynamo's guards miss a hook that is added, and

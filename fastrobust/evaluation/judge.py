@@ -4,7 +4,6 @@ import hashlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -19,8 +18,6 @@ from fastrobust.engine.plan import plain_forward
 from fastrobust.engine.survey import Survey, survey
 from fastrobust.engine.tape import predict
 from fastrobust.team import ALONE, Team
-
-T = TypeVar("T")
 
 RIVALS = 9
 VOTES = 15  # For a random model.
@@ -93,7 +90,7 @@ class Judge:
         read = self.source.read([self.source.positions[rows] for rows in groups])
         return ((rows, x, hard(y)) for rows, (x, y) in zip(groups, read, strict=True))
 
-    def shared_out(
+    def shared_out[T](
         self, chosen: Tensor, size: int, work: Callable[[Tensor, Tensor, Tensor], T]
     ) -> Iterator[T]:
         """`work` on each batch. Processes take turns at the batches, and all get every result."""

@@ -6,15 +6,12 @@ import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastrobust.checks import check_choice
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 _FAST_MODULES = {"cpu": "fastrobust.ops.cpu", "cuda": "fastrobust.kernels.launchers"}
 
@@ -92,7 +89,7 @@ def _variant(value: Any) -> Hashable:
     return getattr(value, "variant", value)
 
 
-class Fused(Generic[P, R]):
+class Fused[**P, R]:
     """Decorates an operation's twin, so that a call goes to the fast function of the same name.
 
     The first argument gives the device. A fast function returns ``NotImplemented`` for inputs
@@ -148,7 +145,7 @@ class Fused(Generic[P, R]):
         return result
 
 
-class FusedSites(Fused[P, R]):
+class FusedSites[**P, R](Fused[P, R]):
     """An operation of csrc/sites.h. CUDA may lack it, so its twin must fit in a CUDA graph."""
 
     def __init__(self, twin: Callable[P, R]) -> None:
@@ -156,7 +153,7 @@ class FusedSites(Fused[P, R]):
         _recordable_twins.add(self.name)
 
 
-class FusedStep(FusedSites[P, R]):
+class FusedStep[**P, R](FusedSites[P, R]):
     """A step that follows a sum's sign. Where the terms cancel, rounding decides which way."""
 
     def disagrees(self, got: Tensor, want: Tensor) -> bool:

@@ -11,7 +11,7 @@ Those may stand for it as a `gate`, so that a search keeps no activations.
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,7 +20,6 @@ from torch.nn import functional as F
 from fastrobust.ops.backend import Fused, fast_module
 
 Pair = tuple[int, int]
-T = TypeVar("T")
 
 
 def channels_last(x: Tensor) -> Tensor:
@@ -71,7 +70,7 @@ class Filter:
         """Whether it has the geometry that the kernels take."""
         return self.groups == 1 and self.dilation == (1, 1) and self.stride[0] == self.stride[1]
 
-    def layout(self, name: Hashable, make: Callable[[], T]) -> T:
+    def layout[T](self, name: Hashable, make: Callable[[], T]) -> T:
         if name not in self._layouts:
             self._layouts[name] = make()
         return self._layouts[name]
