@@ -1,7 +1,4 @@
-"""What the row kernels share. One program owns a row and sweeps it in chunks of BLOCK.
-
-Loops over a row use ``while``, because Triton 3.6's interpreter rejects a run-time ``range``.
-"""
+"""What the row kernels share. One program owns a row and sweeps it in chunks of BLOCK."""
 
 from typing import Any
 

@@ -1,3 +1,4 @@
+import importlib.util
 import os
 
 import pytest
@@ -14,6 +15,23 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def boolean_splats():
+    """Triton's interpreter spreads a scalar comparison as integers, and refuses those as a mask."""
+    if torch.cuda.is_available() or not importlib.util.find_spec("triton"):
+        return
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    splat = InterpreterBuilder.create_splat
+
+    def keeping_booleans(builder, kind, scalar):
+        block = splat(builder, kind, scalar)
+        block.data = block.data.astype(bool) if scalar.data.dtype == bool else block.data
+        return block
+
+    InterpreterBuilder.create_splat = keeping_booleans
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -10,15 +9,6 @@ from torch.nn import functional as F
 import fastrobust as fr
 
 BALLS = [fr.Linf(0.05), fr.L2(0.3), fr.L1(0.4)]
-
-
-def skip_unless_triton_convolves():
-    triton = pytest.importorskip("triton")
-    if not torch.cuda.is_available() and tuple(map(int, triton.__version__.split(".")[:2])) < (
-        3,
-        8,
-    ):
-        pytest.skip("the interpreter needs Triton 3.8 for the convolution's run-time loop")
 
 
 def linear(weight, bias=None):

@@ -32,7 +32,7 @@ class Survey:
         takes_one: Whether it works on a batch of one, which a bare ``squeeze()`` prevents.
         writes_buffers: Whether a pass changes its buffers, as a quantisation observer's does.
         blind_at_edges: Whether pixels at 0 or 1 have no gradient, though those `EDGE` inside do.
-            That is what a ``clamp(0, 1)`` of its own does on torch 2.14.
+            That is what a ``clamp(0, 1)`` of its own does.
     """
 
     output: tuple[int, ...]

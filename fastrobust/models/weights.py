@@ -23,6 +23,7 @@ _UNFINISHED = (
     "an unfinished run. Repeat its command to finish it. For weights along the way, train with "
     "checkpoint_every."
 )
+_OLD_FORMAT = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
 _NESTS = "state_dict", "model_state_dict", "current_model", "model", "net"
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod)\.")
 # From the papers' names to ours: REx's ResNet, then AT-VR's wide ResNet.
@@ -76,14 +77,18 @@ def unreadable_classes(path: str) -> list[str]:
 
 def read_torch_file(path: Path) -> Any:
     """What `torch.save` wrote, if that is only tensors and plain values."""
+    old = False
     try:
         with path.open("rb") as file, _harmless():
+            old = _OLD_FORMAT in file.peek(32)[:32]
             return torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:  # The unpickler raises many unrelated types on a damaged file.
-        if found := re.search(r"Unsupported global: GLOBAL (\S+)", str(error)):
+        found = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
+        if found or old:
+            cause = f"holds a pickled {found[1]}" if found else "is in the format before torch 1.6"
             raise ValueError(
-                f"{path} holds a pickled {found[1]}, and loading that could run code. If you trust "
-                "the file, load it with weights_only=False, and save only the dict of its tensors."
+                f"{path} {cause}, and loading that could run code. If you trust the file, load it "
+                "with weights_only=False, and save only the dict of its tensors."
             ) from None
         raise ValueError(f"{path} is cut short, or is no checkpoint. Copy it again.") from error
 

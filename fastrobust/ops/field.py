@@ -11,7 +11,7 @@ _SOFTENING = 1e-10
 
 
 def clip(values: Tensor, low: float, high: float) -> Tensor:
-    """`clamp`, with a gradient at the bounds themselves, which torch 2.14's lacks."""
+    """`clamp`, with a gradient at the bounds themselves, which PyTorch's lacks."""
     clipped = values.detach().clamp(low, high)
     return values.where(values == clipped, clipped) if values.requires_grad else clipped
 

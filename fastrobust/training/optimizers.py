@@ -79,7 +79,7 @@ def reset_state(optimizer: optim.Optimizer) -> None:
     """Drop momentum and the like. The rates stay."""
     if not isinstance(optimizer, optim.Adagrad):
         optimizer.state.clear()
-    for state in optimizer.state.values():  # In torch 2.11, only Adagrad's constructor makes these.
+    for state in optimizer.state.values():  # Adagrad's sums have a value to start from.
         state["step"].zero_()
         state["sum"].fill_(optimizer.defaults["initial_accumulator_value"])
 

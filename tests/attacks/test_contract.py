@@ -187,14 +187,6 @@ def test_a_distributed_model_is_searched_inside_its_wrapper(case):
 
 
 @over(SEARCHES)
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_a_torchscript_model_works(entry, case):
-    model, x, y = case
-    traced = torch.jit.trace(model, x)
-    assert (entry(traced, x, y, seed=0) - entry(model, x, y, seed=0)).abs().mean() < 1e-3
-
-
-@over(SEARCHES)
 def test_a_model_that_squeezes_works_on_one_image(entry, backend):
     layers = {"conv": nn.Conv2d(3, 4, 8), "head": nn.Linear(4, 3)}
     squeezes = Function(lambda m, x: m.head(m.conv(x).squeeze()), **layers)

@@ -16,7 +16,6 @@ from fastrobust.ops import backend
 from tests.helpers import (
     check_replayed_passes,
     saturated,
-    skip_unless_triton_convolves,
     small_resnet,
 )
 
@@ -26,7 +25,7 @@ from tests.helpers import (
 def test_a_search_on_the_interpreted_triton_kernels_matches_the_reference(
     preactivation, monkeypatch
 ):
-    skip_unless_triton_convolves()
+    pytest.importorskip("triton")
     from fastrobust.kernels import launchers as kernels
 
     model, x, y = small_resnet(preactivation), saturated(2, 3, 8, 8), [0, 1]

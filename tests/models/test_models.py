@@ -83,13 +83,19 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("zipped", [True, False])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_checkpoints_load_in_the_papers_layouts(layout, zipped, tmp_path):
+def test_checkpoints_load_in_the_papers_layouts(layout, tmp_path):
     (make, stored), x = LAYOUTS[layout], torch.rand(2, 3, 8, 8)
     model = make().eval()
-    torch.save(stored(model), tmp_path / "net.safetensors", _use_new_zipfile_serialization=zipped)
+    torch.save(stored(model), tmp_path / "net.safetensors")
     assert torch.equal(fr.models.load(make().eval(), tmp_path / "net.safetensors")(x), model(x))
+
+
+def test_a_checkpoint_in_the_old_format_is_refused_with_its_cause(tmp_path):
+    model = small_resnet()
+    torch.save(model.state_dict(), tmp_path / "net.pt", _use_new_zipfile_serialization=False)
+    with pytest.raises(ValueError, match=r"format before torch 1\.6.*weights_only=False"):
+        fr.models.load(model, tmp_path / "net.pt")
 
 
 @pytest.mark.parametrize(

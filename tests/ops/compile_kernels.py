@@ -25,7 +25,7 @@ def resources(cubin, ptx):
         used = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
     # The library's sine declares a small array, for huge arguments. That is no spill.
     declared = sum(-(-int(size) // 8) * 8 for size in re.findall(r"__local_depot\d+\[(\d+)", ptx))
-    return {"registers": int(used["REG"]), "spilled": int(used["STACK"]) - declared}
+    return {"registers": int(used["REG"]), "spilled": max(int(used["STACK"]) - declared, 0)}
 
 
 def compile_only(kernel, *args, warmup, **options):

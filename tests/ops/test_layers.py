@@ -9,7 +9,6 @@ from torch.nn import functional as F
 
 import fastrobust as fr
 from fastrobust.ops import cpu, layers, learning
-from tests.helpers import skip_unless_triton_convolves
 
 # batch, in channels, out channels, (height, width), kernel, stride, padding
 SHAPES = [
@@ -64,8 +63,6 @@ def assert_matches(got, want, tf32=False):
 
 
 def check_both_directions(kernels, x, filter, function):
-    if kernels.triton:
-        skip_unless_triton_convolves()
     bias = torch.randn(len(filter.weight), device=kernels.device)
     weight = (filter.weight.transpose(0, -1) * filter.scale).transpose(0, -1).double()
     leaf = x.double().requires_grad_()
