@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fastrobust.analysis.result import Result, Row, bars, legend, literal
+from fastrobust.analysis.result import Result, Row, bars, legend, literal, look
 from fastrobust.analysis.study import Batch, Study, search_for
 from fastrobust.analysis.variation import measure_variation
 from fastrobust.attacks.configured import Adversary
@@ -71,7 +72,10 @@ class LossGap(Result):
             curves[point.threat][point.model].append((point.radius, getattr(point, quantity)))
         panels = figure.subplots(1, len(curves), squeeze=False)[0]
         for axes, (threat, own) in zip(panels, curves.items(), strict=True):
-            lines = [axes.plot(*zip(*curve, strict=True), ".-")[0] for curve in own.values()]
+            lines = [
+                axes.plot(*zip(*curve, strict=True), **look(n))[0]
+                for n, curve in enumerate(own.values())
+            ]
             axes.set(xlabel=f"{literal(threat)} radius")
         panels[0].set(ylabel={"gap": "Loss less the source's"}.get(quantity, quantity.capitalize()))
         legend(panels[-1], lines, own)
@@ -140,6 +144,12 @@ class LossPrediction(Result):
     slopes: Mapping[str, float]
     measured: Mapping[str, float] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.slopes, Mapping):
+            raise TypeError(
+                f"slopes must name each target, as {{'wide': 1.7}}, but is {self.slopes!r}."
+            )
+
     @property
     def predicted(self) -> dict[str, float]:
         rise = LIPSCHITZ * self.variation
@@ -185,7 +195,7 @@ def predict_loss(
     """
     named = name_attacks(targets)
     if not isinstance(slopes, Mapping):
-        listed = slopes if isinstance(slopes, Sequence) else [slopes]
+        listed = np.atleast_1d(slopes).tolist()
         slopes = dict(zip(named, listed, strict=True)) if len(listed) == len(named) else {}
     if not named or set(slopes) != set(named):
         raise ValueError(f"There must be one slope for each of the targets {list(named)}.")

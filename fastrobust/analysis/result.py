@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 Series = Mapping[str, Sequence[float]]
 Row = Sequence[str | float | None]
+_DASHES, _HATCHES = ("-", "--", ":", "-."), (None, "////", "....", "xxxx")
 
 
 def literal(text: str) -> str:
@@ -22,11 +23,19 @@ def literal(text: str) -> str:
     return text.replace("$", r"\$")
 
 
+def look(number: int, bar: bool = False) -> dict[str, Any]:
+    """Of a series. There are ten colours, so each further ten get another pattern."""
+    turn, colour = divmod(number, 10)
+    if bar:
+        return {"color": f"C{colour}", "hatch": _HATCHES[turn % 4]}
+    return {"color": f"C{colour}", "linestyle": _DASHES[turn % 4], "marker": "."}
+
+
 def legend(axes: Any, artists: Iterable[Any], names: Iterable[str], outside: bool = False) -> None:
     """It leaves out a name that begins with an underscore, unless that is set afterwards."""
     artists = list(artists)
-    place = {"loc": "upper left", "bbox_to_anchor": (1, 1)} if outside else {}
-    texts = axes.legend(artists, [" "] * len(artists), frameon=False, **place).get_texts()
+    owner, place = (axes.figure, "outside right upper") if outside else (axes, "best")
+    texts = owner.legend(artists, [" "] * len(artists), frameon=False, loc=place).get_texts()
     for text, name in zip(texts, names, strict=True):
         text.set_text(literal(name))
 
@@ -40,6 +49,7 @@ def bars(axes: Any, groups: Sequence[str], series: Series, errors: Series | None
             values,
             height,
             xerr=errors and errors[name],
+            **look(n, bar=True),
         )
         for n, (name, values) in enumerate(series.items())
     ]
@@ -78,6 +88,11 @@ class Result(ABC):
         from matplotlib.figure import Figure  # Slow to import.
 
         self.draw(figure := Figure(self._inches(), layout="constrained"))
+        for each in figure.legends:  # Long names must not squeeze the panels.
+            wide, high = (side / figure.dpi for side in each.get_window_extent().size)
+            figure.set_size_inches(
+                figure.get_figwidth() + wide, max(figure.get_figheight(), high + 0.3)
+            )
         if path is not None:
             with writing(Path(path).expanduser()) as file:
                 figure.savefig(file, format=Path(path).suffix[1:] or "png", dpi=120)

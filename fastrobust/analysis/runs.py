@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
-from fastrobust.analysis.result import Result, Row, bars, legend, literal
+from fastrobust.analysis.result import Result, Row, bars, legend, literal, look
 from fastrobust.evaluation.combine import Saved, Summary, combine
 from fastrobust.training.folder import History
 
@@ -28,7 +28,7 @@ class Sweep(Result):
         ]
 
     def _inches(self) -> tuple[float, float]:
-        return 8, 4.5 if self.places else 2 + 0.15 * len(self.table()[1])
+        return 6.5, 4.5 if self.places else 2 + 0.15 * len(self.table()[1])
 
     def draw(self, figure: Any) -> None:
         axes, names, cells = figure.subplots(), self.summary.names, self.summary.cells
@@ -39,8 +39,8 @@ class Sweep(Result):
                 *sorted(zip(self.places, rows.values(), strict=True)), strict=True
             )
             drawn = [
-                axes.errorbar(places, *zip(*column, strict=True), fmt=".-", capsize=3)
-                for column in zip(*ordered, strict=True)
+                axes.errorbar(places, *zip(*column, strict=True), capsize=3, **look(n))
+                for n, column in enumerate(zip(*ordered, strict=True))
             ]
             legend(axes, drawn, names, outside=True)
             axes.set(xlabel=literal(self.swept), ylabel="Accuracy", ylim=(0, 1))
@@ -84,16 +84,16 @@ class Curves(Result):
         ]
 
     def _inches(self) -> tuple[float, float]:
-        return 3 + 3 * min(len(self.names), _WIDE), 2.8 * -(-len(self.names) // _WIDE)
+        return 0.5 + 3 * min(len(self.names), _WIDE), 2.8 * -(-len(self.names) // _WIDE)
 
     def draw(self, figure: Any) -> None:
         names = self.names
         for number, name in enumerate(names):
             axes = figure.add_subplot(-(-len(names) // _WIDE), min(len(names), _WIDE), number + 1)
             lines = []
-            for history in self.histories.values():
+            for n, history in enumerate(self.histories.values()):
                 own = [record for record in history if name in record]
-                lines += axes.plot([r["epoch"] for r in own], [r[name] for r in own], ".-")
+                lines += axes.plot([r["epoch"] for r in own], [r[name] for r in own], **look(n))
                 for start in [r["epoch"] for r in history if r.get("phase") == "rex"][:1]:
                     axes.axvline(start - 0.5, color=lines[-1].get_color(), linestyle=":")
             axes.set(xlabel="Epoch", title=literal(name.replace("_", " ", 1)))

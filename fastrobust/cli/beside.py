@@ -108,7 +108,8 @@ def _notes(paper: Table, shown: bool, causes: Sequence[str]) -> list[str]:
         if not paper["as_the_authors"]:
             notes.append("Training here had this library's defaults, and not authors=true.")
     if causes:
-        notes.append(f"Figures of {paper['source']} are left out, as {' and '.join(causes)}.")
+        which = "The other figures" if shown else "Figures"
+        notes.append(f"{which} of {paper['source']} are left out, as {' and '.join(causes)}.")
     return notes
 
 

@@ -39,7 +39,7 @@ Overrides = Annotated[
     list[str] | None, Argument(help="key=value or section.key=value; none removes a key.")
 ]
 _FORMATS = {".json": "json", ".csv": "csv", ".tex": "latex", ".html": "html"}
-_FIGURES = ".png", ".pdf", ".svg"
+_FIGURES = ".png", ".pdf", ".svg", ".eps", ".jpg", ".jpeg", ".tif", ".tiff", ".webp"
 
 
 def _show(text: str) -> None:
@@ -185,7 +185,7 @@ def report(
     Examples:
       fastrobust report runs/mine --out report.html
       fastrobust report runs/atvr-cifar10,* --out table.tex
-      fastrobust report runs/atvr-cifar10,lam=* --out sweep.pdf
+      fastrobust report runs/atvr-cifar10,*lam=* --out sweep.pdf
       fastrobust report runs/rex-mnist-avg runs/rex-mnist-avg-rex --curves --out curves.png
       fastrobust report 'AT=runs/at-seed*' 'AT-VR=runs/vr-seed*'
     """

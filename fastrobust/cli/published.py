@@ -123,7 +123,7 @@ def paper_of(config: Config, samples: int, table: Table | None = None) -> Table:
             for name, figure in zip(columns, figures, strict=True)
             if figure != "-"
         },
-        "samples": min(evaluation.get("limit", samples), samples),
+        "samples": evaluation.get("limit", samples),
         "precision": evaluation.get("precision"),
         "attacks": _attacks(theirs),
         "trained_otherwise": odd,

@@ -6,11 +6,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from fastrobust.checks import check_count
 from fastrobust.cli import runs
 from fastrobust.cli.beside import Finished
 from fastrobust.cli.catalogue import Table
 from fastrobust.cli.config import Config, key_of
+from fastrobust.cli.expressions import plain
 from fastrobust.cli.published import words
+from fastrobust.training.rex import RExSchedule
 
 _MACHINE = "root", "device"  # What a run outside the table shares with its rows.
 
@@ -44,16 +47,29 @@ def _steps(table: Table, overrides: Sequence[str]) -> Iterator[tuple[str | None,
             row = shlex.join([recipe, *kept, *overruled])
             own = [word for word in own if word not in settings] + shlex.split(row)[1:]
             given = [text for text in given if text not in overruled]
-        if row in done:
+        if (same := frozenset([*own, *given])) in done:
             continue
-        done.add(row)
-        for seed in [0] if seeded else table.get("seeds", [0]):
+        done.add(same)
+        seeds = [0] if seeded else table.get("seeds", [0])
+        if len(set(seeds)) < len(seeds) or (seeds != [0] and "seed" in map(_short, settings)):
+            raise ValueError(
+                f"The row {row!r} would not get each of the seeds {seeds} once. List each once, "
+                "and leave seed= out of the rows."
+            )
+        for seed in seeds:
             yield row, [*own, *given, *[f"seed={seed}"] * bool(seed)]
 
 
 def plan(table: Table, overrides: Sequence[str]) -> list[Step]:
     """Overrides go to every row, and each row's settings are checked before any runs."""
-    return [Step(row, own, Config.of(own[0], own[1:])) for row, own in _steps(table, overrides)]
+    steps = [Step(row, own, Config.of(own[0], own[1:])) for row, own in _steps(table, overrides)]
+    for _, _, config in steps:
+        given = config.table.get("train", {})
+        callbacks = config.build(given.get("callbacks", []))
+        for callback in callbacks if isinstance(callbacks, list) else [callbacks]:
+            if isinstance(callback, RExSchedule) and "epochs" in given:
+                callback.check_fit(check_count("epochs", plain(given["epochs"], config.values)))
+    return steps
 
 
 def reproduce(table: Table, steps: Sequence[Step]) -> dict[str, list[Finished]]:

@@ -31,9 +31,15 @@ def _named(text: str) -> tuple[str | None, list[str]]:
     """A shell does not expand the pattern in ``NAME=runs/a*``."""
     if not Path(text).exists():
         for sign in re.finditer("=", text):
-            pattern = text[sign.end() :]
+            name, pattern = text[: sign.start()], text[sign.end() :]
+            if "/" in name and Path(name).parent.is_dir():  # The sign is an override's, in a path.
+                break
             if pattern and (found := [pattern] if Path(pattern).exists() else glob.glob(pattern)):
-                return text[: sign.start()], sorted(found)
+                return name, sorted(found)
+        if "*" in text:
+            if not (found := glob.glob(text)):
+                raise FileNotFoundError(f"No folder matches {text}.")
+            return None, sorted(found)
     return None, [text]
 
 

@@ -48,9 +48,18 @@ class RExSchedule(Callback):
         self.pretrain_epochs = check_count("pretrain_epochs", pretrain_epochs, least=0)
         self.reset_optimizer = reset_optimizer
 
-    def _start(self, run: Run) -> int:
-        rest = max(run.epochs - self.pretrain_epochs, 0)
+    def _start(self, epochs: int) -> int:
+        rest = max(epochs - self.pretrain_epochs, 0)
         return self.start_epoch or self.pretrain_epochs + (rest + 2) // 4 + 1
+
+    def check_fit(self, epochs: int) -> None:
+        if not (clean := self.pretrain_epochs) < (start := self._start(epochs)) <= epochs:
+            after = f"after the {clean} of pretraining and " * bool(clean)
+            raise ValueError(
+                f"The penalty would start in epoch {start}, but it must start {after}within the "
+                f"run's {epochs}. Epochs are numbered from 1. Change start_epoch (in the papers' "
+                "recipes, start) or epochs."
+            )
 
     def _stand_in(self, rex: REx) -> Objective:
         if isinstance(self.baseline, Objective):
@@ -65,7 +74,7 @@ class RExSchedule(Callback):
         return MSD(rex.attacks, search_mode=rex.search_mode)
 
     def describe(self, run: Run) -> dict[str, str]:
-        start, clean = self._start(run), self.pretrain_epochs
+        start, clean = self._start(run.epochs), self.pretrain_epochs
         spans = [
             ("clean", 1, clean),
             (self.baseline, clean + 1, start - 1),
@@ -77,15 +86,10 @@ class RExSchedule(Callback):
         return {"phases": ", ".join(phases) + ", keeping the momentum" * (not self.reset_optimizer)}
 
     def on_start(self, run: Run) -> None:
-        whole, start = run.objective, self._start(run)
+        whole, start = run.objective, self._start(run.epochs)
         if not isinstance(whole, Objective) or not any(isinstance(t, REx) for _, t in whole.terms):
             raise ValueError(f"RExSchedule needs an objective with a REx term, but got {whole!r}.")
-        if not self.pretrain_epochs < start <= run.epochs:
-            raise ValueError(
-                f"The penalty would start in epoch {start}, but it must start after the "
-                f"{self.pretrain_epochs} of pretraining and within the run's {run.epochs}. Epochs "
-                "are numbered from 1. Change start_epoch, pretrain_epochs or epochs."
-            )
+        self.check_fit(run.epochs)
         parts = (w * (self._stand_in(t) if isinstance(t, REx) else t) for w, t in whole.terms)
         self._whole, self._before = (
             whole,
@@ -103,15 +107,15 @@ class RExSchedule(Callback):
         if run.epoch <= self.pretrain_epochs:
             run.objective = Clean()
         else:
-            run.objective = self._before if run.epoch < self._start(run) else self._whole
+            run.objective = self._before if run.epoch < self._start(run.epochs) else self._whole
 
     def before_epoch(self, run: Run) -> None:
         self.on_resume(run)
-        if run.epoch == self._start(run) and self.reset_optimizer:
+        if run.epoch == self._start(run.epochs) and self.reset_optimizer:
             reset_state(run.optimizer)
 
     def after_epoch(self, run: Run, record: dict[str, Any]) -> None:
-        later = "baseline" if run.epoch < self._start(run) else "rex"
+        later = "baseline" if run.epoch < self._start(run.epochs) else "rex"
         record["phase"] = "clean" if run.epoch <= self.pretrain_epochs else later
 
     def on_end(self, run: Run) -> None:

@@ -10,6 +10,8 @@ from torch.nn import functional as F
 
 import fastrobust as fr
 from fastrobust import analysis
+from fastrobust.analysis.runs import Sweep
+from fastrobust.evaluation.combine import Spread, Summary
 from tests.helpers import dual_norm, interior, linear, small_resnet
 
 BALLS = [fr.L2(0.1), fr.L1(0.1), fr.Linf(0.05)]
@@ -180,6 +182,7 @@ REFUSED = {
     "at least one model": lambda m, d: analysis.expansion([], d, BALLS[0], BALLS[1]),
     "at least one threat": lambda m, d: analysis.variation(m, d, []),
     "one slope for each": lambda m, d: analysis.predict_loss(m, d, BALLS[0], BALLS, [1, 2]),
+    "must name each target": lambda m, d: analysis.LossPrediction(1.0, 0.5, [2.0]),
     "list of targets": lambda m, d: analysis.loss_gap(m, d, BALLS[0], BALLS[1]),
     "takes Linf, L2 or L1": lambda m, d: analysis.linear_bounds(m[1], BALLS[0], fr.StAdv(0.1)),
     "A source must be": lambda m, d: analysis.gaussian(lambdas={"l1": [0]}),
@@ -190,3 +193,19 @@ REFUSED = {
 def test_bad_input_is_refused(message):
     with pytest.raises((TypeError, ValueError), match=message):
         REFUSED[message](linear(torch.randn(3, 8)), data())
+
+
+@pytest.mark.filterwarnings("error")
+def test_many_long_names_stay_apart_and_leave_the_panels_their_room():
+    names = [f"run {n}," + "setting=1," * 9 for n in range(16)]
+    cells = {name: {"clean": Spread(0.5, 0.1, 2), "union": Spread(0.2, 0.1, 2)} for name in names}
+    curves = analysis.curves({name: [{"epoch": 1, "loss": 1.0}] for name in names}).figure()
+    bars = Sweep(Summary(cells, [])).figure()
+    assert len({(line.get_color(), line.get_linestyle()) for line in curves.axes[0].lines}) == 16
+    assert len({(bar.get_facecolor(), bar.get_hatch()) for bar in bars.axes[0].patches}) == 16
+    for figure in curves, bars:
+        figure.draw_without_rendering()
+        panel, names = (part.get_window_extent() for part in (*figure.axes, *figure.legends))
+        assert panel.width > 2 * figure.dpi
+        assert panel.x1 < names.x0
+        assert all(figure.bbox.contains(*corner) for corner in names.corners())

@@ -142,10 +142,18 @@ def small_mnist(monkeypatch):
     monkeypatch.setattr(fr.data, "load", lambda *_, **__: (x, torch.arange(8) % 2))
 
 
-def test_published_figures_stand_beside_ours_only_under_their_protocol(run, small_mnist):
+def test_published_figures_stand_beside_ours_only_under_their_protocol(
+    run, small_mnist, monkeypatch
+):
     def cells(folder, *overrides):
         words = "rex-mnist-none", "epochs=2", *overrides, "--out", folder
         return json.loads(run("train", *words, "--json"))["paper"]
+
+    paper = cells("short")
+    assert list(paper["cells"]) == ["here"]
+    assert "as it is of 1,000 images" in " ".join(paper["notes"])
+    protocols = catalogue.texts("protocol")
+    monkeypatch.setitem(protocols, "rex-mnist", protocols["rex-mnist"].replace("= 1000", "= 8"))
 
     paper = cells("whole")
     assert paper["cells"][NONE]["p1"]["mean"] == pytest.approx(0.955)
@@ -199,6 +207,7 @@ def test_a_table_of_ones_own_is_run_listed_and_drawn(run, small_mnist, tmp_path,
 
     run("report", f"$1$={folders[0]}", f"_same={folders[1]}", "--out", "bars.svg")
     assert len(drawn.pop().axes[0].patches) == 4
+    assert "No folder matches" in run("report", "runs/other,lam=*", fails=True)
     run("report", *folders[:2], "--curves", "--out", "curves.pdf")
     assert [len(axes.lines) for axes in drawn.pop().axes] == [2, 2]
     rows = json.loads(run("report", f"a={folders[0]}", "--curves", "--json"))
@@ -213,6 +222,8 @@ def test_an_override_goes_only_to_the_rows_that_have_it(run):
     assert "alexnet" not in run("reproduce", "atvr-2", "network=self", "--list")
     assert run("reproduce", "atvr-11", "lam=2", "--list").count("lam=") == 2
     assert "atvr-13" in run("reproduce")
+    lines = run("reproduce", "small-mnist", "beta=1", "--list").splitlines()
+    assert len({frozenset(line.split()) for line in lines}) == len(lines) == 21
 
 
 @pytest.mark.parametrize(
@@ -220,6 +231,9 @@ def test_an_override_goes_only_to_the_rows_that_have_it(run):
     [
         ("seeds = []", "seeds cannot be"),
         ("row = ['atvr-mnist']", "Did you mean 'rows'"),
+        ("seeds = [0, 0]\nrows = ['atvr-mnist']", "each of the seeds"),
+        ("seeds = [0, 1]\nrows = ['atvr-mnist seed=1']", "each of the seeds"),
+        ("rows = ['rex-mnist-none', 'rex-mnist-avg-rex epochs=2']", "recipes, start)"),
         ("protocol = 'atvr'", "needs a list of runs"),
         ("rows = ['atvr-mnist', 'atvr-mnist lamm=1']", "Did you mean 'values.lam'"),
     ],
