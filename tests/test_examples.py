@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 import fastrobust as fr
 from benchmarks import table
+from benchmarks.claims import collect
 from fastrobust.cli import demo
 from tests.helpers import losses, small_resnet
 
@@ -88,6 +89,11 @@ def test_a_pretrained_model_is_its_publishers_and_is_attacked_as_on_the_referenc
 def test_the_benchmark_page_shows_the_stored_results():
     page = table.PAGE.read_text("utf-8")
     assert table.filled(page, table.stored()) == page
+
+
+def test_the_reproduction_page_shows_the_stored_claims():
+    page = collect.PAGE.read_text("utf-8")
+    assert collect.filled(page) == page
 
 
 def test_the_reference_lists_every_public_name():
