@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 
@@ -9,6 +10,8 @@ if not torch.cuda.is_available():
 
 import fastrobust as fr
 from tests.check_data import load_check_data
+
+gc.set_threshold(50_000)  # Captures make many objects, and collecting took 7% of the time.
 
 
 def pytest_collection_modifyitems(items):

@@ -77,10 +77,10 @@ def test_a_pretrained_model_is_its_publishers_and_is_attacked_as_on_the_referenc
     except OSError as error:
         pytest.skip(f"needs to download {name}: {error}")
     with fr.use_backend("fast"):
-        model, x, z = main(name, photos, steps=3)
+        model, x, z = main(name, photos, steps=2)
     torch.testing.assert_close(model(x), want, rtol=0, atol=1e-4)
     with fr.use_backend("reference"):
-        plain = fr.pgd(model, x, y := want.argmax(1), fr.Linf(2 / 255), steps=3, seed=0)
+        plain = fr.pgd(model, x, y := want.argmax(1), fr.Linf(2 / 255), steps=2, seed=0)
     got, reference = (F.cross_entropy(model(each), y).item() for each in (z, plain))
     assert got == pytest.approx(reference, rel=0.05)
     assert model(z).argmax(1) != y

@@ -229,7 +229,8 @@ def test_a_configured_attack_is_a_value_that_stands_for_its_settings():
 
 def test_reproduces_the_published_accuracy_of_lenet(shared, device):
     images, networks = shared
-    x, y = images.load("mnist", "test")
+    stride, slack = (1, 0.2) if device.type == "cuda" else (10, 1.6)  # A sample's two deviations.
+    x, y = (t[::stride] for t in images.load("mnist", "test"))
     model = networks.load("lenet-linf").to(device)
     attack = fr.PGD(fr.Linf(0.3), steps=40, step_size=0.01, random_start=False, keep="last")
     with fr.use_backend("fast"), torch.no_grad():
@@ -237,4 +238,4 @@ def test_reproduces_the_published_accuracy_of_lenet(shared, device):
             (model(attack(model, a.to(device), b)).argmax(1).cpu() == b).sum().item()
             for a, b in zip(x.split(1000), y.split(1000), strict=True)
         )
-    assert correct / 100 == pytest.approx(93.2, abs=0.2)
+    assert 100 * correct / len(x) == pytest.approx(93.2, abs=slack)

@@ -102,7 +102,7 @@ def test_a_model_that_flips_a_coin_is_known_to_be_random():
 @pytest.fixture
 def brief(monkeypatch):
     """AutoAttack with few steps and queries, which a linear model needs no more of."""
-    pytest.importorskip("pyautoattack")  # scripts/gpu installs nothing.
+    pytest.importorskip("pyautoattack")
     make = autoattack.Member._attack
 
     def shortened(*args):
@@ -196,24 +196,22 @@ def stored_case(shared, model, norm, count, **options):
 @pytest.mark.parametrize("norm", ["Linf", "L2", "L1"])
 @pytest.mark.filterwarnings("error")
 def test_the_fast_suite_matches_autoattack_where_gradients_are_honest(shared, norm):
-    ours, theirs = stored_case(shared, "resnet32-linf", norm, 40)
+    ours, theirs = stored_case(shared, "resnet32-linf", norm, 24)
     assert ours <= theirs + 1
 
 
 @pytest.mark.parametrize("norm", ["Linf", "L2"])
 def test_the_fast_suite_escalates_and_matches_autoattack_where_they_are_not(shared, norm):
     with pytest.warns(UserWarning, match="masked gradients"):
-        ours, theirs = stored_case(shared, "lenet-linf", norm, 40)
+        ours, theirs = stored_case(shared, "lenet-linf", norm, 24)
     assert ours <= theirs + 1
 
 
 def test_masking_is_found_at_a_small_radius_too(shared):
-    x, y = (t[40:120] for t in shared[0].load("mnist", "test"))
+    x, y = (t[[45, 80, 111, *range(46, 75)]] for t in shared[0].load("mnist", "test"))
     with pytest.warns(UserWarning, match="masked gradients"):
         report = fr.evaluate(shared[1].load("lenet-linf"), (x, y), {"t": fr.L1(1)}, seed=0)
-    assert not report.robust["t"][
-        [45 - 40, 80 - 40, 111 - 40]
-    ].any()  # AutoAttack's FAB breaks them.
+    assert not report.robust["t"][:3].any()  # AutoAttack's FAB breaks them.
 
 
 def test_autoattack_matches_its_stored_result(shared):

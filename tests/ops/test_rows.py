@@ -102,6 +102,8 @@ def test_pair_ascent_matches_twin(kernels, width):
 @pytest.mark.parametrize("width", [1, 7, 784, 4099])
 @pytest.mark.parametrize("code", CODES)
 def test_to_plane_matches_twin(kernels, width, code):
+    if kernels.triton and kernels.device == "cpu" and width > 4096 and code != rows.L1:
+        pytest.skip("slow in the interpreter, and the norms share their sweeps")
     z, normal = images(10, width), torch.randn(5, width)
     normal[1], normal[2], normal[3, ::2] = normal[1].round(), 0, torch.nan
     gap = width * torch.tensor([0.01, -0.1, 1, 0.02, 0.05, 9, 0, 0, -9, -0.001])
