@@ -56,12 +56,24 @@ def _cells(contenders, memory):
     return cells
 
 
+def markdown(titles, rows):
+    """Each row is its name, and then a cell for each title."""
+    lines = [["", *titles], ["---"] + ["---:"] * len(titles), *rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def with_tables(page, make):
+    """The page, with the table under each ``<!-- name -->`` made anew by ``make(name)``."""
+    return re.sub(
+        r"(<!-- (\S+) -->\n\n)(\|.*\n|\n)*", lambda match: f"{match[1]}{make(match[2])}\n\n", page
+    )
+
+
 def table(test, cases):
     rows = {name: _cells(contenders, test in WITH_MEMORY) for name, contenders in cases.items()}
     titles = list(dict.fromkeys(title for cells in rows.values() for title in cells))
-    lines = [["", *titles], ["---"] + ["---:"] * len(titles)]
-    lines += [[name, *(cells.get(title, "") for title in titles)] for name, cells in rows.items()]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    lines = [[name, *(cells.get(title, "") for title in titles)] for name, cells in rows.items()]
+    return markdown(titles, lines)
 
 
 def stored():
@@ -70,12 +82,7 @@ def stored():
 
 
 def filled(page, found):
-    """The page, with the table under each ``<!-- test_name -->`` made anew."""
-    return re.sub(
-        r"(<!-- (test_\w+) -->\n\n)(\|.*\n|\n)*",
-        lambda match: f"{match[1]}{table(match[2], found[match[2]])}\n\n",
-        page,
-    )
+    return with_tables(page, lambda test: table(test, found[test]))
 
 
 def chart(found, path):

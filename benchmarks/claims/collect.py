@@ -4,13 +4,13 @@ python -m benchmarks.claims.collect [TABLE]    after `fastrobust reproduce TABLE
 """
 
 import json
-import re
 import statistics
 import sys
 from collections import defaultdict
 from pathlib import Path
 
 import fastrobust as fr
+from benchmarks.table import markdown, with_tables
 from fastrobust.cli import published, reproduce, runs
 from fastrobust.evaluation.combine import Spread
 from fastrobust.evaluation.report import wilson_interval
@@ -46,9 +46,9 @@ def title(row):
     return "**Avg**" if beta == "0" else f"REx, β = {beta}" + f", λ = {lam}" * (lam != "0")
 
 
-def markdown(rows):
+def claims_table(rows):
     names = list(next(iter(rows.values()))[0]["correct"])
-    lines = [["", *names, "95% interval", "p"], ["---"] + ["---:"] * (len(names) + 2)]
+    lines = []
     for row, own in rows.items():
         images, chances = own[0]["images"], [run["p"] for run in own if run["p"] is not None]
         cells = [
@@ -59,17 +59,12 @@ def markdown(rows):
         union = round(statistics.mean(run["correct"]["union"] for run in own))
         interval = " to ".join(f"{100 * end:.1f}" for end in wilson_interval(union, images))
         lines.append([title(row), *cells, interval, f"{max(chances):.1g}" if chances else ""])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return markdown([*names, "95% interval", "p"], lines)
 
 
 def filled(page):
-    """The page, with the table under each ``<!-- name -->`` made anew."""
     stored = json.loads(STORED.read_text())
-    return re.sub(
-        r"(<!-- (\S+) -->\n\n)(\|.*\n|\n)*",
-        lambda match: f"{match[1]}{markdown(stored[match[2]])}\n\n",
-        page,
-    )
+    return with_tables(page, lambda name: claims_table(stored[name]))
 
 
 if __name__ == "__main__":
